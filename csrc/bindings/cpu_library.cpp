@@ -1,0 +1,26 @@
+// Defines torch.ops.kvstore and implements it on the CPU.
+#include <torch/csrc/stable/ops.h>
+
+#include "bindings/torch_call.h"
+#include "cpu/backend.h"
+#include "cpu/threads.h"
+
+namespace kvstore::bindings {
+namespace {
+
+struct Cpu {
+  static void run(const ops::Operator& op, TorchCall& call) {
+    cpu::set_thread_count(static_cast<int>(torch::stable::get_num_threads()));
+    op.run(call, cpu::checked_kernels());
+  }
+};
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(kvstore, library) {
+  for (const ops::Operator& op : ops::operators()) library.def(op.schema.c_str());
+}
+
+STABLE_TORCH_LIBRARY_IMPL(kvstore, CPU, library) { implement_operators<Cpu>(library); }
+
+}  // namespace kvstore::bindings

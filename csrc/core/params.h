@@ -1,0 +1,116 @@
+// What each kernel takes. Shapes, dtypes and strides have been checked; the contents of tensors have not.
+#pragma once
+
+#include "core/scoring.h"
+#include "core/summaries.h"
+
+namespace kvstore {
+
+struct UpdateParams {
+  Paging paging;
+  Pool k_pool, v_pool;
+  Rows k, v;  // [tokens, kv_heads, channels]; either may be absent, with its pool
+  Summaries summaries;
+  Ints<1> starts;  // [batch], optional: overwrite from these keys, instead of writing each sequence's last ones
+  bool check_history = false;  // check every block id in use, not only those written
+  CentreRule centres;
+
+  KVSTORE_INLINE KeyRange written_keys(int64_t seq) const {
+    const int64_t begin = starts ? starts(seq) : paging.lengths(seq) - paging.new_tokens(seq);
+    return {begin, begin + paging.new_tokens(seq)};
+  }
+};
+
+struct GetParams {
+  Paging paging;  // without token_starts
+  Pool k_pool, v_pool;
+  int64_t seq = 0;
+  KeyRange keys;
+  View<float, 3> k, v;  // [keys, kv_heads, channels], contiguous
+};
+
+/// Queries and the keys that they score.
+struct QueryParams {
+  Paging paging;
+  Pool k_pool;
+  Rows q;  // [tokens, heads, head_dim]; tokens past the last sequence's are unused
+  Scoring scoring;
+
+  KVSTORE_INLINE int group() const { return q.heads() / k_pool.heads; }
+};
+
+struct AttendParams : QueryParams {
+  Pool v_pool;
+  bool latent = false;        // the values are the leading channels of the keys, and `v_pool` is `k_pool`
+  Floats<3> relative_values;  // [distances, heads, v_head_dim]
+  Floats<1> sink_logits;      // [heads]
+  Ints<3> visible;            // [tokens, 1 or kv_heads or heads, keys], padded with -1
+  Ints<1> use_visible;        // [batch], optional: sequences with 0 ignore `visible`
+  bool precise = false;
+  Rows out;            // [tokens, heads, v_head_dim], contiguous
+  View<float, 2> lse;  // [tokens, heads], contiguous
+
+  KVSTORE_INLINE bool reads_list(int64_t seq) const { return visible && (!use_visible || use_visible(seq) != 0); }
+};
+
+/// Sums each key's attention weight over a sequence's queries.
+struct MassParams : QueryParams {
+  Floats<2> lse;  // [tokens, heads], from attend
+  bool precise = false;
+  View<float, 3> mass;  // [batch, heads, longest sequence], contiguous
+};
+
+/// What `select` does for one query.
+enum class SelectMode : int32_t { kSkip, kChoose, kReuse };
+
+struct SelectParams : QueryParams {
+  Summaries summaries;
+  int64_t budget = 0;
+  double budget_share = 0.0;  // the budget is at least this share of the keys up to the query
+  int64_t sink_tokens = 0;
+  int64_t local_tokens = 0;
+  float top_p = 0.0f;  // 0: none
+  int64_t preselect = 0;
+  Floats<3> importance;         // [batch, keys, kv_heads], optional
+  Ints<1> modes;                // [tokens] of SelectMode, optional: all choose
+  Ints<3> reused;               // [tokens, lists, keys], for kReuse: read in place of a new ranking
+  bool retrieved_only = false;  // leave the sink and local tokens out of the result
+  View<int32_t, 3> chosen;      // [tokens, lists, width], contiguous: ascending, padded with -1
+
+  KVSTORE_INLINE SelectMode mode(int64_t token) const {
+    return modes ? static_cast<SelectMode>(modes(token)) : SelectMode::kChoose;
+  }
+
+  KVSTORE_INLINE int64_t budget_at(int64_t place) const {
+    const auto share = static_cast<int64_t>(budget_share * static_cast<double>(place + 1));
+    return lesser(greater(budget, share), chosen.size[2]);
+  }
+};
+
+struct AnchorParams {
+  Paging paging;  // of one sequence, without token_starts
+  Pool k_pool;
+  Summaries summaries;
+  Floats<3> importance;    // [1, keys, kv_heads], optional
+  View<float, 4> anchors;  // [blocks, anchors, kv_heads, head_dim], contiguous
+};
+
+struct MergeParams {
+  Rows parts;      // [parts, rows, channels]
+  Floats<2> lses;  // [parts, rows]
+  Rows out;        // [1, rows, channels], contiguous
+  View<float, 1> lse;
+};
+
+/// The kernels of one kind of device.
+struct Kernels {
+  void (*update)(const UpdateParams&);
+  void (*get)(const GetParams&);
+  void (*attend)(const AttendParams&);
+  void (*mass)(const MassParams&);
+  void (*select)(const SelectParams&);
+  void (*anchors)(const AnchorParams&);
+  void (*merge)(const MergeParams&);
+};
+
+}  // namespace kvstore

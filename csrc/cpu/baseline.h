@@ -1,0 +1,50 @@
+// Everything that kernels share between instruction sets.
+//
+// A variant includes this header before it switches to its own instruction set, and declares all that follows in
+// an unnamed namespace. So every function that the linker may merge is built for the baseline CPU. Kernel headers
+// must therefore take all system and core headers from here.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <optional>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "core/params.h"
+#include "core/softmax_state.h"
+#include "cpu/buffer.h"
+#include "cpu/plan.h"
+#include "cpu/ranking.h"
+#include "cpu/threads.h"
+
+#define KVSTORE_PRAGMA(text) _Pragma(#text)
+#define KVSTORE_UNROLL KVSTORE_PRAGMA(GCC unroll 16)
+
+#if defined(KVSTORE_EMULATED)  // the includer supplies the intrinsics
+#define KVSTORE_TARGET_BEGIN(features)
+#define KVSTORE_TARGET_END
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#elif defined(__x86_64__) && defined(__clang__)
+#include <immintrin.h>
+#define KVSTORE_TARGET_BEGIN(features) \
+  KVSTORE_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define KVSTORE_TARGET_END KVSTORE_PRAGMA(clang attribute pop)
+#elif defined(__x86_64__)
+#include <immintrin.h>
+#define KVSTORE_TARGET_BEGIN(features) KVSTORE_PRAGMA(GCC push_options) KVSTORE_PRAGMA(GCC target(features))
+#define KVSTORE_TARGET_END KVSTORE_PRAGMA(GCC pop_options)
+#endif
+
+namespace kvstore::cpu {
+
+using Four = float __attribute__((vector_size(16)));
+
+}  // namespace kvstore::cpu

@@ -1,0 +1,86 @@
+#include "cpu/plan.h"
+
+namespace kvstore::cpu {
+namespace {
+
+// Query rows that share each decoded tile. More amortize the decoding; fewer keep their state in the L2 cache.
+constexpr int kTaskRows = 288;
+// Keys are split until a sequence has about this many tasks, to occupy a large machine.
+constexpr int64_t kTasksPerSequence = 128;
+// Below this many keys a task's set-up and its first tile, which nothing prefetches, cost more than they gain.
+constexpr int64_t kFewestSplitKeys = 1024;
+
+KeySource listed_keys(const AttendParams& params, int64_t token, int list) {
+  int64_t count = params.visible.size[2];
+  while (count > 0 && params.visible(token, list, count - 1) < 0) --count;
+  if (count == 0) return {};
+  return {{}, &params.visible(token, list, 0), params.visible.stride[2], {0, count}};
+}
+
+/// `blocks` is how many query blocks the sequence has.
+void add_tasks(Plan& plan, const QueryBlock& queries, KeySource keys, int64_t blocks) {
+  const int64_t count = keys.share.size();
+  const int64_t wanted = clamped<int64_t>(kTasksPerSequence / blocks, 1, greater<int64_t>(count / kFewestSplitKeys, 1));
+  const auto each = round_up<int64_t>(greater<int64_t>(ceil_div(count, wanted), 1), kTile);
+  const auto splits = static_cast<int>(greater<int64_t>(ceil_div(count, each), 1));
+  if (splits > 1) plan.merges.push_back(std::ssize(plan.tasks));
+  for (int split = 0; split < splits; ++split) {
+    keys.share = {split * each, lesser((split + 1) * each, count)};
+    plan.tasks.push_back({queries, keys, splits, plan.partial_rows});
+    if (splits > 1) plan.partial_rows += queries.rows();
+  }
+  plan.keys_read += count * queries.rows();
+}
+
+void plan_lists(const AttendParams& params, const Sequence& sequence, Plan& plan) {
+  const auto lists = static_cast<int>(params.visible.size[1]);
+  const int heads = lists == params.q.heads() ? 1 : params.group();
+  const int64_t blocks = sequence.new_tokens * (params.q.heads() / heads);
+  for (int64_t token = sequence.first_token; token < sequence.first_token + sequence.new_tokens; ++token) {
+    for (int head = 0; head < params.q.heads(); head += heads) {
+      const QueryBlock queries{sequence.index, token, 1, head / params.group(), head, heads};
+      add_tasks(plan, queries, listed_keys(params, token, head / (params.q.heads() / lists)), blocks);
+    }
+  }
+}
+
+void plan_ranges(const AttendParams& params, const Sequence& sequence, Plan& plan) {
+  const int64_t each = tokens_per_task(params.group());
+  const int64_t chunks = ceil_div(sequence.new_tokens, each);
+  for (int kv_head = 0; kv_head < params.k_pool.heads; ++kv_head) {
+    // The latest queries see the most keys. They go first, so that threads finish together.
+    for (int64_t start = (chunks - 1) * each; start >= 0; start -= each) {
+      const auto tokens = static_cast<int>(lesser(each, sequence.new_tokens - start));
+      const QueryBlock queries{sequence.index, sequence.first_token + start, tokens,
+                               kv_head,        kv_head * params.group(),     params.group()};
+      add_tasks(plan, queries, keys_for(params, queries), chunks * params.k_pool.heads);
+    }
+  }
+}
+
+}  // namespace
+
+int tokens_per_task(int group) { return greater(kTaskRows / group, 1); }
+
+KeySource keys_for(const QueryParams& params, const QueryBlock& queries) {
+  const Sequence sequence(params.scoring, params.paging, queries.seq);
+  const int64_t earliest =
+      params.scoring.tree_mask ? sequence.first_new_key() : sequence.query_place(queries.first_token);
+  const VisibleKeys ranges = sequence.keys_to_read(earliest, earliest + queries.tokens - 1);
+  return {ranges, nullptr, 0, {0, ranges.size()}};
+}
+
+Plan plan_attention(const AttendParams& params) {
+  Plan plan;
+  for (int64_t seq = 0; seq < params.paging.batch(); ++seq) {
+    const Sequence sequence(params.scoring, params.paging, seq);
+    if (params.reads_list(seq)) {
+      plan_lists(params, sequence, plan);
+    } else {
+      plan_ranges(params, sequence, plan);
+    }
+  }
+  return plan;
+}
+
+}  // namespace kvstore::cpu

@@ -1,0 +1,55 @@
+// Cuts attention into tasks. A sequence's cuts depend on that sequence alone, which makes its result independent
+// of the thread count and of the rest of the batch.
+#pragma once
+
+#include <vector>
+
+#include "core/params.h"
+
+namespace kvstore::cpu {
+
+/// Keys scored at a time. More amortize the softmax; fewer keep a decoded tile in the L1 cache.
+constexpr int kTile = 64;
+
+/// Queries that read the same keys of one KV head. Row `r` is token `r / heads` and head `r % heads`.
+struct QueryBlock {
+  int64_t seq = 0;
+  int64_t first_token = 0;
+  int tokens = 0;
+  int kv_head = 0;
+  int first_head = 0;
+  int heads = 0;
+
+  int rows() const { return tokens * heads; }
+  int64_t token(int row) const { return first_token + row / heads; }
+  int head(int row) const { return first_head + row % heads; }
+};
+
+/// The keys of one task: a share of two ranges, or of a list.
+struct KeySource {
+  VisibleKeys ranges;
+  const int32_t* list = nullptr;
+  int64_t list_stride = 0;
+  KeyRange share;  // indices into the two ranges taken as one, or into the list
+};
+
+struct Task {
+  QueryBlock queries;
+  KeySource keys;
+  int splits = 1;           // tasks that share these queries; they are neighbours in the plan
+  int64_t partial_row = 0;  // where a task that has not all the keys leaves its rows
+};
+
+struct Plan {
+  std::vector<Task> tasks;
+  std::vector<int64_t> merges;  // the first task of each set to be merged
+  int64_t partial_rows = 0;
+  int64_t keys_read = 0;  // times query rows, as a measure of the work
+};
+
+/// How many tokens' queries one task takes.
+int tokens_per_task(int group);
+KeySource keys_for(const QueryParams& params, const QueryBlock& queries);
+Plan plan_attention(const AttendParams& params);
+
+}  // namespace kvstore::cpu

@@ -1,0 +1,113 @@
+// The one matrix product, in registers, for three kinds of 32-bit word.
+#pragma once
+
+#include "cpu/tiles.h"
+#include "cpu/vectors.h"
+
+namespace kvstore::cpu {
+namespace {
+
+/// Up to this many query rows are decode: rows are unpacked in registers, and again for each block of queries.
+/// More are prefill, which decodes a tile once.
+constexpr int kDecodeRows = 8;
+
+/// A register block is kBlockRows by `kBlockVectors<Sum>` sums, which leaves room for the operands.
+constexpr int kBlockRows = 6;
+template <class Sum>
+constexpr int kBlockVectors = kRegisters == 32 && sizeof(Sum) == sizeof(Vec) ? 4 : 2;
+
+/// A word is one float32.
+struct FloatSum {
+  Vec sum{};
+
+  KVSTORE_INLINE void add(Words a, Words b) { sum = fma(as_floats(a), as_floats(b), sum); }
+};
+
+#ifdef KVSTORE_BF16_DOT
+/// A word is two bf16.
+struct Bf16Sum {
+  Vec sum{};
+
+  KVSTORE_INLINE void add(Words a, Words b) { sum = add_bf16_pairs(sum, a, b); }
+};
+#endif
+
+/// A matrix of words, whatever they hold.
+struct WordMatrix {
+  const void* data;
+  int64_t stride;  // in words
+
+  KVSTORE_INLINE const uint8_t* at(int64_t row, int64_t column) const {
+    return static_cast<const uint8_t*>(data) + 4 * (row * stride + column);
+  }
+  KVSTORE_INLINE WordMatrix from(int64_t row, int64_t column) const { return {at(row, column), stride}; }
+};
+
+/// sums += a [kRows, depth] times b [depth, kVectors * kLanes].
+template <class Sum, int kRows, int kVectors>
+KVSTORE_INLINE void multiply(WordMatrix a, WordMatrix b, int depth, Sum (&sums)[kRows][kVectors]) {
+  KVSTORE_PRAGMA(GCC unroll 2)
+  for (int step = 0; step < depth; ++step) {
+    Words columns[kVectors];
+    KVSTORE_UNROLL
+    for (int v = 0; v < kVectors; ++v) columns[v] = load_as<Words>(b.at(step, v * kLanes));
+    KVSTORE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Words factor = splat(load_as<int32_t>(a.at(r, step)));
+      KVSTORE_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v].add(factor, columns[v]);
+    }
+  }
+}
+
+/// c = factor * a b, or c += a b, for one register block.
+template <class Sum, int kRows, int kVectors, bool kAccumulate>
+__attribute__((noinline)) void multiply_block(WordMatrix a, WordMatrix b, int depth, float factor, float* c,
+                                              int64_t c_stride) {
+  Sum sums[kRows][kVectors];
+  multiply(a, b, depth, sums);
+  KVSTORE_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    KVSTORE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      float* out = c + r * c_stride + v * kLanes;
+      store(out, kAccumulate ? load(out) + sums[r][v].sum : sums[r][v].sum * factor);
+    }
+  }
+}
+
+/// The same for `rows` of a and c, and `columns` in whole groups. Fetches the next tile up to `share`.
+template <class Sum, bool kAccumulate>
+void multiply_rows(WordMatrix a, WordMatrix b, KeyRange rows, int columns, int depth, float factor, float* c,
+                   int64_t c_stride, Lookahead& ahead, float share) {
+  constexpr int kWide = kBlockVectors<Sum>;
+  const auto first = static_cast<int>(rows.begin);
+  const auto end = static_cast<int>(rows.end);
+  Pacer pacer = ahead.pace<8>(share, ceil_div(end - first, kBlockRows) * ceil_div(columns, kWide * kLanes));
+  const auto run = [&](auto vectors, int column) {
+    for_row_blocks<kBlockRows>(first, end, [&](auto count, int row) {
+      pacer.step<8>();
+      multiply_block<Sum, count.value, vectors.value, kAccumulate>(a.from(row, 0), b.from(0, column), depth, factor,
+                                                                   c + row * c_stride + column, c_stride);
+    });
+  };
+  int column = 0;
+  for (; column + kWide * kLanes <= columns; column += kWide * kLanes) run(Constant<kWide>{}, column);
+  if constexpr (kAccumulate && kWide * kLanes > kGroup) {
+    if (column < columns) run(Constant<kGroup / kLanes>{}, column);
+  }
+}
+
+/// out [words, kTile] = the first `words` (a multiple of 4) of each of a tile's rows.
+inline void transpose_rows(const uint8_t* const* rows, int words, int32_t* out) {
+  for (int t = 0; t < kTile; t += kLanes) {
+    for (int word = 0; word < words; word += 4) {
+      Words columns[4];
+      load_columns(rows + t, 4 * word, columns);
+      for (int i = 0; i < 4; ++i) store(out + (word + i) * kTile + t, columns[i]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvstore::cpu

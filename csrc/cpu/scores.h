@@ -1,0 +1,130 @@
+// Scaled products of a task's queries with a tile's keys, by the fastest route for the format and the row count.
+#pragma once
+
+#include "cpu/integer_scores.h"
+#include "cpu/queries.h"
+
+namespace kvstore::cpu {
+namespace {
+
+/// Decode on float keys: each key stays a row, and lanes are summed at the end.
+template <Format kFormat, int kRows>
+__attribute__((noinline)) void dot_rows(const float* queries, int channels, const uint8_t* const* keys, int count,
+                                        float* scores, Lookahead& ahead, float share) {
+  constexpr int kKeys = kRows * 4 + 4 <= kRegisters ? 4 : 2;
+  constexpr int kLines = kKeys * kGroup * element_bytes(dtype_of(kFormat)) / kLineBytes;
+  Pacer pacer = ahead.pace<kLines>(share, ceil_div(count, kKeys) * (channels / kGroup));
+  for (int t = 0; t < count; t += kKeys) {
+    Vec sums[kRows * kKeys] = {};
+    for (int64_t group = 0; group < channels; group += kGroup) {
+      pacer.step<kLines>();
+      KVSTORE_UNROLL
+      for (int lane = 0; lane < kGroup; lane += kLanes) {
+        Vec key[kKeys];
+        KVSTORE_UNROLL
+        for (int k = 0; k < kKeys; ++k) key[k] = load_floats<kFormat>(keys[t + k], group + lane);
+        KVSTORE_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Vec query = load(queries + r * int64_t{channels} + group + lane);
+          KVSTORE_UNROLL
+          for (int k = 0; k < kKeys; ++k) sums[r * kKeys + k] = fma(query, key[k], sums[r * kKeys + k]);
+        }
+      }
+    }
+    KVSTORE_UNROLL
+    for (int i = 0; i < kRows * kKeys; i += 4) {
+      const Four four = sum_each(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+      for (int k = 0; k < 4; ++k) scores[(i + k) / kKeys * kTile + t + (i + k) % kKeys] = four[k];
+    }
+  }
+}
+
+class Scorer {
+ public:
+  Scorer(const Queries& queries, bool precise)
+      : queries_(queries),
+        pool_(queries.params.k_pool),
+        rows_(queries.rows),
+        channels_(queries.channels),
+        prepared_(int64_t{rows_} * channels_) {
+    const QueryParams& params = queries.params;
+#ifdef KVSTORE_BF16_DOT
+    bf16_pairs_ = !precise && rows_ > kDecodeRows && params.q.dtype == Dtype::kBf16 && pool_.format == Format::kBf16 &&
+                  is_read_in_place(pool_);
+    if (bf16_pairs_) {
+      columns_ = Buffer<int32_t>(channels_ / 2 * kTile);
+      for (int64_t c = 0; c < int64_t{rows_} * channels_; c += 2 * kLanes) {
+        store(&prepared_[c / 2], as_floats(pack_bf16(load(&queries.values[c]), load(&queries.values[c + kLanes]))));
+      }
+      return;
+    }
+#endif
+    for (int r = 0; r < rows_; ++r) {
+      float* query = &prepared_[int64_t{r} * channels_];
+      for (int c = 0; c < channels_; c += kLanes) store(query + c, load(queries.row(r) + c) * params.scoring.scale);
+      if (is_rotated(pool_.format) && !params.scoring.rope_cos) rotate(query, channels_);
+    }
+    if (is_quantized(pool_.format) && !precise) {
+      integers_.emplace(pool_, prepared_.data(), rows_);
+      return;
+    }
+    if (is_quantized(pool_.format) || !is_read_in_place(pool_) || params.scoring.rope_cos ||
+        (rows_ > kDecodeRows && pool_.format != Format::kF32)) {
+      decoded_.emplace(pool_, channels_);
+    }
+    if (rows_ > kDecodeRows) columns_ = Buffer<int32_t>(channels_ * kTile);
+  }
+
+  /// Fills `scores` [rows, kTile] from `first_row` on, for the tile's keys. Fetches the next tile up to `share`.
+  void score(const KeyTile& tile, const TileRows& stored, int first_row, float* scores, Lookahead& ahead, float share) {
+    if (integers_) return integers_->score(stored, tile.count, first_row, scores, ahead, share);
+#ifdef KVSTORE_BF16_DOT
+    if (bf16_pairs_) {
+      const int words = channels_ / 2;
+      transpose_rows(stored.rows, words, columns_.data());
+      return multiply_rows<Bf16Sum, false>({prepared_.data(), words}, {columns_.data(), kTile}, {first_row, rows_},
+                                           kTile, words, queries_.params.scoring.scale, scores, kTile, ahead, share);
+    }
+#endif
+    if (decoded_) decoded_->decode(stored, tile.count);
+    if (queries_.params.scoring.rope_cos) turn_keys(tile);
+    const uint8_t* const* keys = decoded_ ? decoded_->rows() : stored.rows;
+    if (rows_ > kDecodeRows) {
+      transpose_rows(keys, channels_, columns_.data());
+      return multiply_rows<FloatSum, false>({prepared_.data(), channels_}, {columns_.data(), kTile}, {first_row, rows_},
+                                            kTile, channels_, 1.0f, scores, kTile, ahead, share);
+    }
+    with_format(decoded_ ? Format::kF32 : pool_.format, [&](auto format) {
+      if constexpr (!is_quantized(format.value)) {
+        for_row_blocks<4>(first_row, rows_, [&](auto count, int row) {
+          dot_rows<decltype(format)::value, count.value>(
+              &prepared_[row * channels_], channels_, keys, tile.count, scores + row * kTile, ahead,
+              share * static_cast<float>(row + count.value) / static_cast<float>(rows_));
+        });
+      }
+    });
+  }
+
+ private:
+  void turn_keys(const KeyTile& tile) const {
+    const Sequence& sequence = queries_.sequence;
+    for (int t = 0; t < tile.count; ++t) {
+      if (is_rotated(pool_.format)) unrotate(decoded_->row(t), channels_);
+      apply_rope(sequence.scoring, sequence.key_position(tile.keys[t], sequence.key_place(tile.keys[t])),
+                 decoded_->row(t));
+    }
+  }
+
+  const Queries& queries_;
+  const Pool& pool_;
+  int rows_;
+  int channels_;
+  Buffer<float> prepared_;   // the queries as the chosen route wants them
+  Buffer<int32_t> columns_;  // prefill: the tile transposed, [words, kTile]
+  std::optional<IntegerScorer> integers_;
+  std::optional<DecodedTile> decoded_;
+  [[maybe_unused]] bool bf16_pairs_ = false;
+};
+
+}  // namespace
+}  // namespace kvstore::cpu

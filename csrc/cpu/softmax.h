@@ -1,0 +1,49 @@
+// The online softmax: turns tiles of scores into weights, keeping each row's maximum and sum.
+#pragma once
+
+#include "cpu/vectors.h"
+
+namespace kvstore::cpu {
+namespace {
+
+class OnlineSoftmax {
+ public:
+  explicit OnlineSoftmax(int rows) : maxima_(rows), sums_(int64_t{rows} * kLanes) {
+    std::fill_n(maxima_.data(), rows, -kInfinity);
+    std::fill_n(sums_.data(), int64_t{rows} * kLanes, 0.0f);
+  }
+
+  /// Replaces a row's kTile scores by weights. Where the maximum moves, rescales the row's `count` earlier `totals`.
+  KVSTORE_INLINE void fold(int row, float* scores, float* totals, int count) {
+    Vec top = splat(-kInfinity);
+    for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
+    float max = maxima_[row];
+    Vec sum = load(&sums_[row * kLanes]);
+    if (lanes_above(top, splat(max)) != 0) {
+      const float moved = largest_of(top);
+      if (max != -kInfinity) {
+        const Vec factor = exponential(splat(max - moved));
+        sum *= factor;
+        for (int c = 0; c < count; c += kLanes) store(totals + c, load(totals + c) * factor);
+      }
+      maxima_[row] = max = moved;
+    }
+    const float base = max == -kInfinity ? 0.0f : max;
+    KVSTORE_UNROLL
+    for (int t = 0; t < kTile; t += kLanes) {
+      const Vec weights = exponential(load(scores + t) - base);
+      store(scores + t, weights);
+      sum += weights;
+    }
+    store(&sums_[row * kLanes], sum);
+  }
+
+  SoftmaxState state(int row) const { return {maxima_[row], sum_of(load(&sums_[row * kLanes]))}; }
+
+ private:
+  Buffer<float> maxima_;
+  Buffer<float> sums_;  // a vector for each row, summed only at the end
+};
+
+}  // namespace
+}  // namespace kvstore::cpu

@@ -1,0 +1,13 @@
+#if defined(__x86_64__) || defined(KVSTORE_EMULATED)
+#define KVSTORE_VNNI 1
+#include "cpu/backend.h"
+#include "cpu/baseline.h"
+
+KVSTORE_TARGET_BEGIN("avx2,fma,f16c,bmi,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#include "cpu/simd/avx512.h"
+// The kernels are written over that header.
+#include "cpu/kernels.h"
+KVSTORE_TARGET_END
+
+const kvstore::Kernels& kvstore::cpu::avx512_vnni_kernels() { return kKernels; }
+#endif

@@ -1,0 +1,209 @@
+// The operators: schemas, and the step from arguments to a kernel. docs/api.md explains the arguments.
+#include "ops/arguments.h"
+
+namespace kvstore::ops {
+namespace {
+
+void update(Call& call, const Kernels& kernels) {
+  UpdateParams params;
+  params.k = read_rows(call, "k", {{"tokens"}, {"kv_heads"}, {"head_dim"}});
+  params.v = read_rows(call, "v", {{"tokens", params.k ? params.k.tokens() : -1}, {"kv_heads"}, {"v_head_dim"}});
+  require(params.k || params.v, "k and v are both None");
+  const auto pool_for = [&](const Rows& rows, Side side, const char* name, const char* pool_name) {
+    require(rows || call.find<Tensor>(pool_name) == nullptr, name, " is None, but ", pool_name, " is given");
+    if (!rows) return Pool{};
+    require(rows.channels() > 0, name, " has no channels");
+    const Pool pool = read_pool(call, side, rows.channels());
+    require(rows.heads() == pool.heads, name, " has ", rows.heads(), " heads, but ", pool_name, " has ", pool.heads);
+    return pool;
+  };
+  params.k_pool = pool_for(params.k, Side::kKeys, "k", "k_pool");
+  params.v_pool = pool_for(params.v, Side::kValues, "v", "v_pool");
+  if (params.k && params.v) require_same_blocks(params.k_pool, params.v_pool);
+  params.paging = read_paging(call, params.k ? params.k_pool : params.v_pool, true);
+  require(params.k || call.find<Tensor>("summaries") == nullptr, "summaries are made from k, which is None");
+  params.summaries = read_summaries(call, params.k_pool);
+  params.starts = read_ints(call, "starts", {{"batch", params.paging.batch()}});
+  params.check_history = call.get<bool>("check_history");
+  params.centres = {params.starts.given, call.get<bool>("holds_first_key")};
+  kernels.update(params);
+}
+
+void get(Call& call, const Kernels& kernels) {
+  GetParams params;
+  params.k_pool = read_pool(call, Side::kKeys, read_int(call, "head_dim", 0, kMaxHeadDim));
+  if (call.find<Tensor>("v_pool") != nullptr) {
+    params.v_pool = read_pool(call, Side::kValues, read_int(call, "v_head_dim", 0, kMaxHeadDim));
+    require_same_blocks(params.k_pool, params.v_pool);
+  }
+  params.paging = read_paging(call, params.k_pool, false);
+  params.seq = read_int(call, "sequence", 0, params.paging.batch() - 1);
+  params.keys.begin = read_int(call, "start", 0, kLongestSequence);
+  params.keys.end = read_int(call, "stop", params.keys.begin, kLongestSequence);
+  const int64_t capacity = params.paging.table.size[1] * params.paging.block_size;
+  require<std::out_of_range>(params.keys.size() <= capacity, "start and stop span ", params.keys.size(),
+                             " tokens, but block_table holds ", capacity);
+  const auto result = [&](const Pool& pool) {
+    return view_of<float, 3>(new_tensor(call, Dtype::kF32, {params.keys.size(), params.k_pool.heads, pool.channels}));
+  };
+  params.k = result(params.k_pool);
+  params.v = result(params.v_pool);
+  kernels.get(params);
+}
+
+void require_lists(const QueryParams& params, int64_t lists, const char* subject) {
+  require(lists == 1 || lists == params.k_pool.heads || lists == params.q.heads(), subject, lists,
+          " lists a query, but there must be 1, kv_heads = ", params.k_pool.heads, " or heads = ", params.q.heads());
+}
+
+void attend(Call& call, const Kernels& kernels) {
+  AttendParams params;
+  read_queries(call, params);
+  const int64_t tokens = params.q.tokens();
+  const int heads = params.q.heads();
+  int channels = 0;
+  if (call.find<Tensor>("v_pool") != nullptr) {
+    params.v_pool = read_pool(call, Side::kValues, read_int(call, "v_head_dim", 0, kMaxHeadDim));
+    require_same_blocks(params.k_pool, params.v_pool);
+    channels = params.v_pool.channels;
+  } else {
+    params.v_pool = params.k_pool;
+    params.latent = true;
+    channels = static_cast<int>(read_int(call, "v_head_dim", 1, params.k_pool.channels));
+  }
+  params.relative_values = read_relative_table(call, "relative_values", heads, channels);
+  params.sink_logits = read_float32(call, "sink_logits", {{"heads", heads}});
+  params.visible = read_ints(call, "visible", {{"tokens", tokens}, {"lists"}, {"keys"}});
+  if (params.visible) require_lists(params, params.visible.size[1], "visible has ");
+  params.use_visible = read_ints(call, "use_visible", {{"batch", params.paging.batch()}});
+  require(params.visible || !params.use_visible, "use_visible is given without visible");
+  params.precise = call.get<bool>("precise") || params.scoring.rope_cos;
+  params.out = rows_of(new_tensor(call, params.q.dtype, {tokens, heads, channels}));
+  params.lse = view_of<float, 2>(new_tensor(call, Dtype::kF32, {tokens, heads}));
+  kernels.attend(params);
+}
+
+void mass(Call& call, const Kernels& kernels) {
+  MassParams params;
+  read_queries(call, params);
+  params.lse = read_float32(call, "lse", {{"tokens", params.q.tokens()}, {"heads", params.q.heads()}});
+  params.precise = call.get<bool>("precise") || params.scoring.rope_cos;
+  const int64_t longest = read_int(call, "longest", 0, kLongestSequence);
+  params.mass = view_of<float, 3>(new_tensor(call, Dtype::kF32, {params.paging.batch(), params.q.heads(), longest}));
+  kernels.mass(params);
+}
+
+Floats<3> read_importance(const Call& call, const Paging& paging, const Pool& keys) {
+  return read_float32(call, "importance", {{"batch", paging.batch()}, {"keys"}, {"kv_heads", keys.heads}});
+}
+
+void select(Call& call, const Kernels& kernels) {
+  SelectParams params;
+  read_queries(call, params);
+  require(!params.scoring.rope_cos, "rope cannot be combined with retrieval, whose summaries are of unrotated keys");
+  params.summaries = read_summaries(call, params.k_pool);
+  const int64_t tokens = params.q.tokens();
+  const int64_t lists = call.get<int64_t>("lists");
+  require_lists(params, lists, "lists asks for ");
+  params.sink_tokens = read_int(call, "keep_sink", 0, kLongestSequence);
+  params.local_tokens = read_int(call, "keep_local", 0, kLongestSequence);
+  params.budget =
+      read_int(call, "budget", greater<int64_t>(1, params.sink_tokens + params.local_tokens), kLongestSequence);
+  params.budget_share = call.get<double>("budget_share");
+  require(params.budget_share >= 0 && params.budget_share <= 1, "budget_share is ", params.budget_share,
+          ", but must be from 0 to 1");
+  params.top_p = static_cast<float>(call.get<double>("top_p"));
+  require(params.top_p >= 0 && params.top_p <= 1, "top_p is ", params.top_p, ", but must be from 0 (none) to 1");
+  params.preselect = read_int(call, "preselect", 0, kLongestSequence);
+  params.importance = read_importance(call, params.paging, params.k_pool);
+  params.modes = read_ints(call, "modes", {{"tokens", tokens}});
+  params.reused = read_ints(call, "reused", {{"tokens", tokens}, {"lists", lists}, {"keys"}});
+  params.retrieved_only = call.get<bool>("retrieved_only");
+  const int64_t capacity = params.paging.table.size[1] * params.paging.block_size;
+  const int64_t width = read_int(call, "width", 0, lesser(capacity, kLongestSequence));
+  params.chosen = view_of<int32_t, 3>(new_tensor(call, Dtype::kInt32, {tokens, lists, width}));
+  kernels.select(params);
+}
+
+void anchors(Call& call, const Kernels& kernels) {
+  AnchorParams params;
+  params.k_pool = read_pool(call, Side::kKeys, read_int(call, "head_dim", 0, kMaxHeadDim));
+  params.paging = read_paging(call, params.k_pool, false);
+  require(params.paging.batch() == 1 && !params.paging.released,
+          "anchors are read from one sequence with no released blocks");
+  params.summaries = read_summaries(call, params.k_pool);
+  require(params.summaries.selector != Selector::kSketch, "the sketch selector has no anchors");
+  params.importance = read_importance(call, params.paging, params.k_pool);
+  params.anchors = view_of<float, 4>(
+      new_tensor(call, Dtype::kF32,
+                 {params.paging.table.size[1], params.summaries.anchors, params.k_pool.heads, params.k_pool.channels}));
+  kernels.anchors(params);
+}
+
+void merge(Call& call, const Kernels& kernels) {
+  MergeParams params;
+  params.parts = read_rows(call, "outs", {{"parts"}, {"rows"}, {"v_head_dim"}});
+  const int64_t rows = params.parts.heads();
+  const int channels = params.parts.channels();
+  require(channels >= 1 && channels <= kMaxHeadDim, "outs has head size ", channels, ", but it must be from 1 to ",
+          kMaxHeadDim);
+  params.lses = read_float32(call, "lses", {{"parts", params.parts.tokens()}, {"rows", rows}});
+  const Tensor out = new_tensor(call, params.parts.dtype, {rows, channels});
+  params.out = rows_of({out.data, out.dtype, 3, {1, rows, channels}, {0, channels, 1}});
+  params.lse = view_of<float, 1>(new_tensor(call, Dtype::kF32, {rows}));
+  kernels.merge(params);
+}
+
+}  // namespace
+
+std::span<const Operator, kOperatorCount> operators() {
+  static const std::string step = "Tensor block_table, Tensor cache_seqlens, Tensor cu_seqlens_q, ";
+  static const std::string k_format = "str k_format='', ";
+  static const std::string formats = k_format + "str v_format='', ";
+  static const std::string released = "Tensor? released_blocks=None, int sink_blocks=0";
+  static const std::string scoring =
+      released +
+      ", SymInt lookahead=-1, bool causal=True, SymInt window=0, int sink_tokens=0, Tensor? first_keys=None, "
+      "Tensor? mask=None, Tensor? tree_mask=None, float? scale=None, float softcap=0.0, Tensor? alibi_slopes=None, "
+      "Tensor? relative_buckets=None, Tensor? relative_table=None, Tensor? relative_keys=None, "
+      "Tensor? rope_cos=None, Tensor? rope_sin=None, bool rope_interleaved=False, Tensor? q_positions=None, "
+      "Tensor? k_positions=None, ";
+  static const std::array<Operator, kOperatorCount> all = {{
+      {"update",
+       "(Tensor(a!)? k_pool, Tensor(b!)? v_pool, Tensor? k, Tensor? v, " + step + formats + released +
+           ", Tensor(c!)? summaries=None, str selector='', int anchors=4, Tensor? starts=None, "
+           "bool check_history=False, bool holds_first_key=True) -> ()",
+       update},
+      {"get",
+       "(Tensor k_pool, Tensor? v_pool, Tensor block_table, Tensor cache_seqlens, int sequence, SymInt start, "
+       "SymInt stop, " +
+           formats + "int head_dim=0, int v_head_dim=0, " + released + ") -> (Tensor, Tensor)",
+       get},
+      {"attend",
+       "(Tensor q, Tensor k_pool, Tensor? v_pool, " + step + formats + "int v_head_dim=0, " + scoring +
+           "Tensor? relative_values=None, Tensor? sink_logits=None, Tensor? visible=None, "
+           "Tensor? use_visible=None, bool precise=False) -> (Tensor, Tensor)",
+       attend},
+      {"select",
+       "(Tensor q, Tensor k_pool, Tensor summaries, " + step + "str selector, int lists, int budget, SymInt width, " +
+           k_format +
+           "int anchors=4, int keep_sink=64, int keep_local=256, float budget_share=0.0, "
+           "float top_p=0.0, int preselect=0, " +
+           scoring +
+           "Tensor? importance=None, Tensor? modes=None, Tensor? reused=None, bool retrieved_only=False) -> Tensor",
+       select},
+      {"merge", "(Tensor outs, Tensor lses) -> (Tensor, Tensor)", merge},
+      {"_mass",
+       "(Tensor q, Tensor k_pool, Tensor lse, " + step + "SymInt longest, " + k_format + scoring +
+           "bool precise=False) -> Tensor",
+       mass},
+      {"_anchors",
+       "(Tensor k_pool, Tensor summaries, Tensor block_table, Tensor cache_seqlens, str selector, int anchors, "
+       "str k_format, int head_dim, Tensor? importance=None, " +
+           released + ") -> Tensor",
+       anchors},
+  }};
+  return all;
+}
+
+}  // namespace kvstore::ops
