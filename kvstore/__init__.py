@@ -1,0 +1,51 @@
+"""A paged, quantized, retrieval-sparse KV cache with flash decoding for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import torch  # noqa: F401 (the extension needs its libraries loaded)
+
+from . import ops, runtime  # noqa: F401 (importing ops registers the operators)
+from .cache import KVCache
+from .errors import CacheFullError, CorruptFileError, UnsupportedModelError
+from .flash import flash_attn_varlen_func, flash_attn_with_kvcache
+from .merge import merge_states
+from .options import RelativeBias, RelativeKV, Rope, alibi_slopes
+from .runtime import info
+from .sparse import Sparse
+from .step import Step
+from .streaming import Streaming
+
+if TYPE_CHECKING:
+    from . import hf as hf
+    from .hf import patch as patch
+    from .hf import unpatch as unpatch
+
+# `patch`, `unpatch` and `hf` are public too. They are left out so that `import *` does not need transformers.
+__all__ = [
+    "CacheFullError",
+    "CorruptFileError",
+    "KVCache",
+    "RelativeBias",
+    "RelativeKV",
+    "Rope",
+    "Sparse",
+    "Step",
+    "Streaming",
+    "UnsupportedModelError",
+    "alibi_slopes",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "info",
+    "merge_states",
+]
+
+runtime.apply_forced_isa()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hf":
+        return importlib.import_module(".hf", __name__)
+    if name in ("patch", "unpatch"):
+        return getattr(importlib.import_module(".hf", __name__), name)
+    raise AttributeError(f"module 'kvstore' has no attribute {name!r}")

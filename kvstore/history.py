@@ -1,0 +1,45 @@
+"""What retrieval remembers about a sequence. It is the sequence's own, unlike blocks, which may be shared."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from .sparse import Sparse
+
+
+class Choice(NamedTuple):
+    """The keys retrieved for one query, without its sink and local tokens."""
+
+    position: int
+    sparse: Sparse
+    keys: torch.Tensor  # int32 [lists, width], padded with -1
+
+
+class Importance(NamedTuple):
+    """Later keys than these have none."""
+
+    by_head: torch.Tensor  # [keys, heads]
+    by_kv_head: torch.Tensor  # [keys, kv_heads]
+
+    @classmethod
+    def of(cls, by_head: torch.Tensor, kv_heads: int) -> "Importance":
+        return cls(by_head, by_head.unflatten(1, (kv_heads, -1)).sum(2))
+
+
+@dataclass
+class History:
+    """By layer. Tensors are replaced and never changed, so that forks can share them."""
+
+    importance: dict[int, Importance] = field(default_factory=dict)
+    choices: dict[int, list[Choice]] = field(default_factory=dict)  # by rising position
+
+    def prefix(self, length: int) -> "History":
+        """The history of the first `length` tokens."""
+        return History(
+            {layer: Importance(a[:length], b[:length]) for layer, (a, b) in self.importance.items()},
+            {layer: self.choices_before(layer, length) for layer in self.choices},
+        )
+
+    def choices_before(self, layer: int, position: int) -> list[Choice]:
+        return [choice for choice in self.choices.get(layer, ()) if choice.position < position]

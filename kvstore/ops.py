@@ -1,0 +1,105 @@
+"""Loads the operators, and tells torch their result shapes and that they have no gradient."""
+
+from typing import Any
+
+import torch
+
+from . import _C  # noqa: F401 (loading it defines torch.ops.kvstore)
+
+Tensor = torch.Tensor
+_library = torch.library.Library("kvstore", "FRAGMENT")
+
+
+def _fake(name: str) -> Any:
+    """Register a function of an operator's arguments, by name, as its fake kernel."""
+    parameters = getattr(torch.ops.kvstore, name).default._schema.arguments
+    defaults = {parameter.name: parameter.default_value for parameter in parameters}
+
+    def register(shapes: Any) -> Any:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            return shapes(**{**defaults, **dict(zip(defaults, args, strict=False)), **kwargs})
+
+        torch.library.register_fake(f"kvstore::{name}", kernel, lib=_library)
+        return shapes
+
+    return register
+
+
+def _heads(pool: Tensor) -> int:
+    return pool.shape[1] if pool.dtype == torch.uint8 else pool.shape[2]
+
+
+def _channels(pool: Tensor | None, stated: int) -> int:
+    return stated if pool is None or pool.dtype == torch.uint8 else pool.shape[3]
+
+
+@_fake("update")
+def _update(**_: Any) -> None:
+    return None
+
+
+@_fake("get")
+def _get(
+    k_pool: Tensor, v_pool: Tensor | None, start: int, stop: int, head_dim: int, v_head_dim: int, **_: Any
+) -> tuple[Tensor, ...]:
+    sizes = _channels(k_pool, head_dim), 0 if v_pool is None else _channels(v_pool, v_head_dim)
+    return tuple(k_pool.new_empty((stop - start, _heads(k_pool), size), dtype=torch.float32) for size in sizes)
+
+
+@_fake("attend")
+def _attend(q: Tensor, v_pool: Tensor | None, v_head_dim: int, **_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty((*q.shape[:2], _channels(v_pool, v_head_dim))), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+@_fake("select")
+def _select(q: Tensor, lists: int, width: int, **_: Any) -> Tensor:
+    return q.new_empty((q.shape[0], lists, width), dtype=torch.int32)
+
+
+@_fake("merge")
+def _merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
+
+
+@_fake("_mass")
+def _mass(q: Tensor, cache_seqlens: Tensor, longest: int, **_: Any) -> Tensor:
+    return q.new_empty((cache_seqlens.shape[0], q.shape[1], longest), dtype=torch.float32)
+
+
+@_fake("_anchors")
+def _anchors(k_pool: Tensor, block_table: Tensor, selector: str, anchors: int, head_dim: int, **_: Any) -> Tensor:
+    count = {"minmax": 2, "mean": 1, "max": 1}.get(selector, anchors)
+    shape = block_table.shape[1], count, _heads(k_pool), _channels(k_pool, head_dim)
+    return k_pool.new_empty(shape, dtype=torch.float32)
+
+
+# Without an autograd kernel, backward would only warn. One that raised would break the compiled forward pass, which
+# traces it. So backward calls an operator that traces like any other and raises when it is run.
+_library.define("_refuse_backward(Tensor grad, SymInt[] shape, ScalarType dtype) -> Tensor")
+
+
+def _refuse_backward(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    raise RuntimeError("kvstore is for inference only: its attention has no backward pass")
+
+
+_library.impl("_refuse_backward", _refuse_backward, "CompositeExplicitAutograd")
+
+
+@_fake("_refuse_backward")
+def _gradient(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return grad.new_empty(shape, dtype=dtype)
+
+
+def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.inputs = [(value.shape, value.dtype) if isinstance(value, Tensor) else None for value in inputs]
+
+
+def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    return tuple(
+        torch.ops.kvstore._refuse_backward(grad, *kind) if needed else None
+        for kind, needed in zip(ctx.inputs, ctx.needs_input_grad, strict=False)
+    )
+
+
+for _name in ("attend", "get", "merge"):
+    torch.library.register_autograd(f"kvstore::{_name}", _backward, setup_context=_note_inputs, lib=_library)

@@ -1,0 +1,108 @@
+"""The tensors that hold a cache's blocks, and what is done to a block in every layer at once."""
+
+from typing import NamedTuple
+
+import torch
+
+from .formats import HEADER_TOKENS, Layout
+from .memory import HostMemory, Memory
+
+FIRST_BLOCKS = 64  # of a pool that grows
+
+
+class Storage(NamedTuple):
+    """One layer's tensors, as the operators take them."""
+
+    k_pool: torch.Tensor  # [blocks, block_size, kv_heads, channels]; quantized: uint8 [blocks, kv_heads, bytes]
+    v_pool: torch.Tensor | None  # None in a latent cache
+    summaries: torch.Tensor | None  # uint8 [blocks, kv_heads, bytes]
+
+
+def mark_dynamic(tensor: torch.Tensor, *dims: int) -> None:
+    """Spare torch.compile a recompilation when these sizes change, without importing it for those who never use it."""
+    if "_dynamo" in vars(torch):
+        for dim in dims:
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+class Pool:
+    def __init__(
+        self,
+        layers: int,
+        heads: int,
+        block_size: int,
+        layouts: list[Layout],
+        summary_bytes: int,
+        max_blocks: int | None,
+    ) -> None:
+        """`layouts` is that of the keys, then that of the values unless they are part of the keys."""
+        self.heads, self.block_size, self.layouts = heads, block_size, layouts
+        self._head_bytes = [layout.head_bytes(block_size) for layout in layouts] + [summary_bytes] * bool(summary_bytes)
+        self.block_bytes = layers * heads * sum(self._head_bytes)
+        self._grows = max_blocks is None
+        self._memory: Memory = HostMemory([heads * size for size in self._head_bytes] * layers, max_blocks)
+        self.blocks = 0
+        self.parts: list[list[torch.Tensor]] = []  # for each layer: keys, values, summaries as [blocks, heads, bytes]
+        self.storage: list[Storage] = []
+        self._resize(max_blocks or FIRST_BLOCKS, max_blocks or 1)
+
+    def reserve(self, blocks: int) -> None:
+        if blocks > self.blocks:
+            self._resize(max(blocks, 2 * self.blocks), blocks)
+
+    def _resize(self, wanted: int, needed: int) -> None:
+        count = len(self._head_bytes)
+        with torch.inference_mode(False):  # or the tensors could never be written outside it
+            regions = self._memory.resize(wanted, needed)
+            shaped = [
+                region.view(-1, self.heads, self._head_bytes[index % count]) for index, region in enumerate(regions)
+            ]
+            parts = [shaped[first : first + count] for first in range(0, len(shaped), count)]
+            self.parts, self.storage, self.blocks = parts, [self._typed(layer) for layer in parts], len(shaped[0])
+
+    def _typed(self, parts: list[torch.Tensor]) -> Storage:
+        tensors = list(parts)
+        for index, layout in enumerate(self.layouts):
+            if layout.dtype != torch.uint8:
+                tensors[index] = parts[index].view(layout.dtype).unflatten(2, (self.block_size, -1)).transpose(1, 2)
+        tensors = [tensor.detach() for tensor in tensors]  # torch.compile would also trace the base of a view
+        if self._grows:
+            for tensor in tensors:
+                mark_dynamic(tensor, 0)
+        return Storage(
+            tensors[0],
+            tensors[1] if len(self.layouts) == 2 else None,
+            tensors[-1] if len(tensors) > len(self.layouts) else None,
+        )
+
+    def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
+        for layer in self.parts:
+            for part in layer:
+                for source, target in zip(sources, targets, strict=True):
+                    part[target] = part[source]
+
+    def clear_blocks(self, blocks: list[int]) -> None:
+        runs: list[list[int]] = []
+        for block in sorted(blocks):
+            if runs and runs[-1][1] == block:
+                runs[-1][1] += 1
+            else:
+                runs.append([block, block + 1])
+        for layer in self.parts:
+            for part in layer:
+                for start, stop in runs:
+                    part[start:stop].zero_()
+
+    def clear_after(self, block: int, length: int) -> None:
+        """Clear what follows the last of a sequence's `length` tokens in `block`."""
+        slot = length % self.block_size
+        for index, layout in enumerate(self.layouts):
+            rows_end = self.block_size * layout.row_bytes
+            spans = [(slot * layout.row_bytes, rows_end)]
+            if layout.header_bytes:
+                spans.append((rows_end - (-slot // HEADER_TOKENS) * layout.header_bytes, self._head_bytes[index]))
+                if length == 1:  # the first centre is made from the second key
+                    spans.append((rows_end, rows_end + layout.header_bytes // 2))
+            for layer in self.parts:
+                for start, stop in spans:
+                    layer[index][block, :, start:stop].zero_()

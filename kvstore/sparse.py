@@ -1,0 +1,67 @@
+"""The settings of retrieval-sparse attention."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from .errors import checked_float, checked_int
+
+SELECTORS = ("auto", "sketch", "minmax", "mean", "max", "strided", "important")
+GRANULARITIES = ("layer", "kv_head", "q_head")
+MOST_ANCHORS = 32
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Read only the keys that matter to each decoding query. docs/sparse.md describes the fields."""
+
+    budget: int | float = 4096
+    _: KW_ONLY
+    sink_tokens: int = 64
+    local_tokens: int = 256
+    top_p: float | None = None
+    selector: str = "auto"
+    anchors: int = 4
+    granularity: str = "kv_head"
+    dense_layers: int = 2
+    reuse_tokens: int = 1
+    reuse_layers: int = 1
+    preselect: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.budget, float):
+            checked_int("budget", self.budget, 1)
+        elif not 0 < self.budget <= 1:
+            raise ValueError(f"budget is {self.budget}, but a float is a share of the length, above 0 and up to 1")
+        for name in ("sink_tokens", "local_tokens", "dense_layers", "preselect"):
+            checked_int(name, getattr(self, name), 0, 2**29)
+        checked_int("anchors", self.anchors, 1, MOST_ANCHORS)
+        checked_int("reuse_layers", self.reuse_layers, 1)
+        if checked_int("reuse_tokens", self.reuse_tokens, 1) > max(self.local_tokens, 1):
+            raise ValueError(
+                f"reuse_tokens is {self.reuse_tokens}, but must not exceed local_tokens = {self.local_tokens}"
+            )
+        if self.top_p is not None and not 0 < checked_float("top_p", self.top_p) <= 1:
+            raise ValueError(f"top_p is {self.top_p}, but must be above 0 and at most 1")
+        for name, allowed in (("selector", SELECTORS), ("granularity", GRANULARITIES)):
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(allowed)}")
+
+    @property
+    def _selector(self) -> str:
+        return "sketch" if self.selector == "auto" else self.selector
+
+    @property
+    def _share(self) -> float:
+        return self.budget if isinstance(self.budget, float) else 0.0
+
+    @property
+    def _uses_importance(self) -> bool:
+        return self.preselect > 0 or self.selector == "important"
+
+    @property
+    def _reuses(self) -> bool:
+        return self.reuse_tokens > 1 or self.reuse_layers > 1
+
+    def _budget_at(self, length: int, block_size: int) -> int:
+        """The most keys that a query with `length` keys behind it reads."""
+        asked = int(self._share * length) if self._share else int(self.budget)
+        return max(asked, self.sink_tokens + self.local_tokens + block_size)
