@@ -1,0 +1,52 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import backends
+from tests.emulated import runners
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "emulated: also runs on the emulated back ends by default, not only as `slow`")
+    config.addinivalue_line("markers", "native: never runs on a back end in another process")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    chosen = list(backends.available())
+    if not marks & {"slow", "native"}:
+        chosen += [
+            pytest.param(each, marks=() if "emulated" in marks else pytest.mark.slow) for each in runners.emulated()
+        ]
+        chosen += [pytest.param(each, marks=pytest.mark.slow) for each in runners.sanitized()]
+    metafunc.parametrize("backend", chosen, indirect=True, ids=lambda backend: backend.name)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def backend(request):
+    """Run the test once on each back end. Tensors made inside it land on that back end's device."""
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture
+def default_backend():
+    """The back end that users get here, for tests of policy and for those too large to repeat."""
+    return backends.DEFAULT
+
+
+@pytest.fixture
+def restore_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)

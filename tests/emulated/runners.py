@@ -1,0 +1,73 @@
+"""Back ends that run in another process: under qemu, on SIMDe, or with sanitizers."""
+
+import ast
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from kvstore import _C
+from tests.backends import Backend
+from tests.emulated.remote import Runner
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+BUILD = ROOT / "build" / "emulated"
+X86_VARIANTS = ("avx2", "avx512", "avx512_vnni", "avx512_bf16")
+
+
+def require(*programs):
+    for program in programs:
+        if shutil.which(program) is None:
+            pytest.skip(f"{program} is not installed")
+
+
+def product_flags():
+    """The compiler flags that setup.py spells out."""
+    statements = ast.parse((ROOT / "setup.py").read_text()).body
+    (flags,) = (each.value for each in statements if ast.unparse(each).startswith("CXX_FLAGS ="))
+    return [flag.value for flag in flags.elts if isinstance(flag, ast.Constant)]
+
+
+@functools.cache
+def build(kind):
+    require("make")
+    if kind == "neon":
+        require("aarch64-linux-gnu-g++", "qemu-aarch64")
+    elif kind.startswith("simde") and not Path("/usr/include/simde").is_dir():
+        pytest.skip("SIMDe (libsimde-dev) is not installed")
+    variables = [f"KIND={kind}", f"BUILD={BUILD}", f"PRODUCT_FLAGS={' '.join(product_flags())}"]
+    subprocess.run(["make", "-s", f"-j{os.cpu_count()}", "-C", HERE, *variables], check=True)
+    return BUILD / kind / "runner"
+
+
+@dataclass(frozen=True)
+class Remote(Backend):
+    kind: str = ""  # Which runner the Makefile builds.
+    variant: str = ""
+
+    @contextlib.contextmanager
+    def active(self):
+        emulator = ["qemu-aarch64"] if self.kind == "neon" else []
+        with contextlib.closing(Runner([*emulator, build(self.kind), self.variant])) as runner:
+            assert runner.variant == self.variant
+            with runner:
+                yield
+            assert runner.calls, "no call reached the runner"
+
+
+def emulated():
+    """Every variant that this CPU cannot run."""
+    backends = [Remote(f"simde-{name}", kind=f"simde-{name}", variant=name) for name in X86_VARIANTS]
+    backends.append(Remote("qemu-neon", kind="neon", variant="neon"))
+    return [backend for backend in backends if backend.variant not in _C.variants()]
+
+
+def sanitized():
+    """Every variant that it can, under AddressSanitizer and UBSan."""
+    return [Remote(f"sanitized-{name}", kind="sanitized", variant=name) for name in _C.variants()]

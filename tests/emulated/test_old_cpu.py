@@ -1,0 +1,29 @@
+"""The installed library itself, on an x86 CPU that has no AVX."""
+
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from tests.emulated.runners import ROOT, require
+
+SOURCE = """
+import kvstore
+from tests.backends import DEFAULT
+from tests.batch import Batch
+
+for kv_dtype in ("f16", "q5_1", "rot4"):
+    batch = Batch(DEFAULT, [400, 40], kv_dtype, sparse=kvstore.Sparse(352, dense_layers=0))
+    batch.check([1, 20], sparse=False)
+    batch.cache.recall(0, batch.cache.view(batch.seqs, [1, 1]), batch.queries(2))
+print(kvstore.info()["cpu_isas"])
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the installed library is not built for x86")
+def test_a_cpu_without_avx_runs_the_portable_kernels():
+    require("qemu-x86_64")
+    command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", SOURCE]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert result.stdout.strip() == "['portable']", result.stderr
