@@ -1,0 +1,61 @@
+# Each target sets up what it needs in .venv. Only Python, make and a C++ compiler must be there already.
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+RUN := $(VENV)/bin/python
+
+ifeq ($(shell nvidia-smi -L 2>/dev/null | grep GPU),)
+export KVSTORE_CUDA ?= 0
+endif
+
+NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+# Variants first, as they take longest. One of the three AVX-512 builds of the same source is enough.
+VARIANTS := $(filter-out %/avx512.cpp %/avx512_vnni.cpp,$(wildcard csrc/cpu/variants/*.cpp))
+TIDIED := $(VARIANTS) $(wildcard csrc/cpu/*.cpp csrc/ops/*.cpp) csrc/bindings/cpu_library.cpp csrc/bindings/module.cpp
+TIDY_FLAGS = -std=c++20 -Icsrc -DTORCH_TARGET_VERSION=0x020a000000000000 $(addprefix -isystem,$(INCLUDES))
+INCLUDES = $(shell $(RUN) -c "import sysconfig as s, pybind11 as p; \
+  print(s.get_path('include'), p.get_include(), s.get_path('platlib') + '/torch/include')")
+
+.PHONY: demo test test-full lint bench build
+.PRECIOUS: $(VENV)/.extra-%
+
+demo: $(VENV)/.extra-hf
+	$(RUN) examples/demo.py
+
+test: $(VENV)/.extra-test
+	$(RUN) -m pytest $(ARGS)
+
+test-full: $(VENV)/.extra-test
+	$(RUN) -m pytest -m "slow or not slow" $(ARGS)
+
+lint: $(VENV)/.extra-hf $(VENV)/.extra-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy kvstore
+	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+	printf '%s\n' $(TIDIED) | xargs -P $$(getconf _NPROCESSORS_ONLN) -I {} clang-tidy --quiet {} -- $(TIDY_FLAGS)
+
+bench: $(VENV)/.extra-bench $(VENV)/.ggml
+	$(RUN) -m benchmarks $(ARGS)
+
+build: $(VENV)/.built
+
+$(VENV)/.build-tools:
+	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install "setuptools>=77" ninja "pybind11>=2.12" "torch>=2.10"
+	touch $@
+
+$(VENV)/.built: $(VENV)/.build-tools setup.py pyproject.toml $(filter csrc/%,$(NATIVE))
+	$(RUN) -m pip install --no-build-isolation --editable .
+	touch $@
+
+# The checkout is installed by now, so this adds the extra's packages without building it again.
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
+	$(RUN) -m pip install "kvstore[$*]"
+	touch $@
+
+# A peer deserves its best: built from source for this CPU.
+$(VENV)/.ggml: | $(VENV)/.built
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(RUN) -m pip install --no-cache-dir --no-binary ggml-python ggml-python
+	touch $@
