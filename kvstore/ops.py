@@ -34,6 +34,7 @@ def _channels(pool: Tensor | None, stated: int) -> int:
 
 
 @_fake("update")
+@_fake("_summarize")
 def _update(**_: Any) -> None:
     return None
 

@@ -87,6 +87,13 @@ struct SelectParams : QueryParams {
   }
 };
 
+/// Makes every summary of every sequence anew, from the stored keys.
+struct SummarizeParams {
+  Paging paging;  // without token_starts
+  Pool k_pool;
+  Summaries summaries;
+};
+
 struct AnchorParams {
   Paging paging;  // of one sequence, without token_starts
   Pool k_pool;
@@ -111,6 +118,7 @@ struct Kernels {
   void (*select)(const SelectParams&);
   void (*anchors)(const AnchorParams&);
   void (*merge)(const MergeParams&);
+  void (*summarize)(const SummarizeParams&);
 };
 
 }  // namespace kvstore

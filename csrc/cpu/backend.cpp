@@ -78,7 +78,7 @@ const Kernels& checked_kernels() {
   static constexpr Kernels kChecked{check_and_run<&Kernels::update>, check_and_run<&Kernels::get>,
                                     check_and_run<&Kernels::attend>, check_and_run<&Kernels::mass>,
                                     check_and_run<&Kernels::select>, check_and_run<&Kernels::anchors>,
-                                    check_and_run<&Kernels::merge>};
+                                    check_and_run<&Kernels::merge>,  check_and_run<&Kernels::summarize>};
   return kChecked;
 }
 

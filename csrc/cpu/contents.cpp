@@ -207,6 +207,13 @@ void check_contents(const SelectParams& params) {
   }
 }
 
+void check_contents(const SummarizeParams& params) {
+  for (int64_t seq = 0; seq < params.paging.batch(); ++seq) {
+    check_length(params.paging, seq);
+    check_kept_blocks(params.paging, seq);
+  }
+}
+
 void check_contents(const AnchorParams& params) {
   check_length(params.paging, 0);
   const int64_t blocks = ceil_div<int64_t>(params.paging.lengths(0), params.paging.block_size);

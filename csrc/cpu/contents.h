@@ -11,6 +11,7 @@ void check_contents(const AttendParams& params);
 void check_contents(const MassParams& params);
 void check_contents(const SelectParams& params);
 void check_contents(const AnchorParams& params);
+void check_contents(const SummarizeParams& params);
 inline void check_contents(const MergeParams& /*params*/) {}
 
 }  // namespace kvstore::cpu

@@ -9,7 +9,7 @@
 namespace kvstore::cpu {
 namespace {
 
-constexpr Kernels kKernels{update, get, attend, mass, select, anchors, merge};
+constexpr Kernels kKernels{update, get, attend, mass, select, anchors, merge, summarize};
 
 }  // namespace
 }  // namespace kvstore::cpu

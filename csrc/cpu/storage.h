@@ -28,11 +28,25 @@ inline void write_rows(const StoredHead& stored, const Rows& rows, KeyRange keys
   }
 }
 
-inline void refresh_summaries(const UpdateParams& params, const StoredHead& stored, KeyRange keys) {
-  const int64_t each = params.summaries.keys_each(params.paging.block_size);
+inline void refresh_summaries(const Summaries& summaries, const StoredHead& stored, KeyRange keys) {
+  const int64_t each = summaries.keys_each(stored.paging.block_size);
   const Buffer<float> scratch(kHeaderTokens * stored.pool.layout.padded_channels());
   for (int64_t first = keys.begin - keys.begin % each; first < keys.end; first += each) {
-    refresh_summary(params.summaries, stored, first, params.paging.lengths(stored.seq), scratch.data());
+    refresh_summary(summaries, stored, first, stored.paging.lengths(stored.seq), scratch.data());
+  }
+}
+
+inline void summarize(const SummarizeParams& params) {
+  const Paging& paging = params.paging;
+  const int heads = params.k_pool.heads;
+  for (int64_t seq = 0; seq < paging.batch(); ++seq) {
+    const int64_t length = paging.lengths(seq);
+    parallel_for(ceil_div(length, paging.block_size) * heads, thread_count(), [&](int64_t task) {
+      const int64_t first = task / heads * paging.block_size;
+      if (paging.released_keys(seq).holds(first)) return;
+      refresh_summaries(params.summaries, {params.k_pool, paging, seq, static_cast<int>(task % heads)},
+                        {first, lesser(first + paging.block_size, length)});
+    });
   }
 }
 
@@ -59,7 +73,7 @@ inline void update(const UpdateParams& params) {
     if (params.k) write_rows(keys, params.k, run.keys, run.first_token, params.centres);
     if (params.v)
       write_rows({params.v_pool, paging, run.seq, keys.head}, params.v, run.keys, run.first_token, params.centres);
-    if (params.summaries.bytes) refresh_summaries(params, keys, run.keys);
+    if (params.summaries.bytes) refresh_summaries(params.summaries, keys, run.keys);
   });
 }
 

@@ -73,7 +73,7 @@ struct Operator {
   void (*run)(Call&, const Kernels&);
 };
 
-constexpr size_t kOperatorCount = 7;
+constexpr size_t kOperatorCount = 8;
 std::span<const Operator, kOperatorCount> operators();
 
 }  // namespace kvstore::ops

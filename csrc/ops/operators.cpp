@@ -140,6 +140,14 @@ void anchors(Call& call, const Kernels& kernels) {
   kernels.anchors(params);
 }
 
+void summarize(Call& call, const Kernels& kernels) {
+  SummarizeParams params;
+  params.k_pool = read_pool(call, Side::kKeys, read_int(call, "head_dim", 0, kMaxHeadDim));
+  params.paging = read_paging(call, params.k_pool, false);
+  params.summaries = read_summaries(call, params.k_pool);
+  kernels.summarize(params);
+}
+
 void merge(Call& call, const Kernels& kernels) {
   MergeParams params;
   params.parts = read_rows(call, "outs", {{"parts"}, {"rows"}, {"v_head_dim"}});
@@ -202,6 +210,11 @@ std::span<const Operator, kOperatorCount> operators() {
        "str k_format, int head_dim, Tensor? importance=None, " +
            released + ") -> Tensor",
        anchors},
+      {"_summarize",
+       "(Tensor k_pool, Tensor(a!) summaries, Tensor block_table, Tensor cache_seqlens, str selector, int anchors, str "
+       "k_format, int head_dim, " +
+           released + ") -> ()",
+       summarize},
   }};
   return all;
 }
