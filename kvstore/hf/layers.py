@@ -1,0 +1,118 @@
+"""The objects that take the place of a `DynamicCache`'s attention layers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers.cache_utils import CacheLayerMixin, DynamicCache, LinearAttentionLayer
+
+from kvstore.errors import UnsupportedModelError
+from kvstore.hf.batch import Batch
+from kvstore.hf.handles import Handle
+from kvstore.hf.layout import cross_key
+from kvstore.hf.pool import PAD
+
+
+class PagedLayer(CacheLayerMixin):
+    """Answers the model's questions about one layer. Operations on whole rows belong to `PagedCache`."""
+
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, batch: Batch, key: int, sliding_window: int | None = None) -> None:
+        self.batch, self.key, self.spec = batch, key, batch.pool.layout.layers[key]
+        self.sliding_window = sliding_window  # of the stock layer: how much of the past `read` returns
+        self.is_sliding = sliding_window is not None
+        self.is_initialized = True
+        self.arriving = 0  # slots that this pass has added
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        """The pool is ready from the start."""
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.batch.in_pass:
+            raise UnsupportedModelError("a PagedCache is written only by a forward pass of the model it was made for")
+        self.arriving = key_states.shape[2]
+        rows, heads, slots = key_states.shape[0], key_states.shape[1], self._slots()
+        return (
+            Handle(self, False, (rows, heads, slots, key_states.shape[3]), key_states),
+            Handle(self, True, (rows, heads, slots, value_states.shape[3]), value_states),
+        )
+
+    def _slots(self) -> int:
+        return (self.batch.slots if self.spec.rule else self.batch.cross_slots) + self.arriving
+
+    def _handle(self, is_value: bool) -> Handle | None:
+        spec = self.spec
+        dims = (spec.v_head_dim, spec.head_dim - spec.v_head_dim) if spec.latent else (spec.head_dim, spec.v_head_dim)
+        shape = (len(self.batch.rows), spec.kv_heads, self._slots(), dims[is_value])
+        return Handle(self, is_value, shape) if shape[2] else None
+
+    @property
+    def keys(self) -> Any:  # type: ignore[override]
+        return self._handle(False)
+
+    @property
+    def values(self) -> Any:  # type: ignore[override]
+        return self._handle(True)
+
+    def get_seq_length(self) -> int:
+        if self.batch.packed:
+            raise UnsupportedModelError("a model that takes positions from its cache's length cannot be scheduled")
+        return self._slots()
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.batch.slots + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def read(self, rows: Iterable[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Decode what the stock layer would hold for `rows`: keys and values [rows, heads, slots, dim]."""
+        if self.batch.in_pass:
+            raise UnsupportedModelError("the model slices keys or values after caching them")
+        pool, spec, slots = self.batch.pool, self.spec, self._slots()
+        index, layer = pool.places[self.key]
+        group = pool.groups[index]
+        if group.streaming and slots > group.streaming.span:
+            raise ValueError("a stream that has dropped tokens has no dense form")
+        first = max(slots - self.sliding_window + 1, 0) if self.sliding_window else 0
+        parts = []
+        for row in (self.batch.rows[number] for number in rows):
+            real = row.id_tensor()[first:] != PAD if spec.rule else torch.ones(slots, dtype=torch.bool)
+            stop = row.length if spec.rule else slots
+            with pool.lock:
+                k, v = group.cache.get(layer, row.seqs[index], stop - int(real.sum()), stop, dtype=spec.dtype)
+            stored = k if spec.latent else torch.cat((k, v), dim=-1)
+            dense = stored.new_zeros(len(real), *stored.shape[1:])
+            dense[real.to(dense.device)] = stored
+            parts.append(dense.transpose(0, 1).to(spec.device))
+        both, split = torch.stack(parts), spec.v_head_dim if spec.latent else spec.head_dim
+        return both[..., :split], both[..., split:]
+
+
+class PagedHybridLayer(PagedLayer, LinearAttentionLayer):  # type: ignore[misc]
+    """A layer with both attention and a recurrent state."""
+
+    is_compileable = False
+
+    def __init__(self, batch: Batch, key: int, sliding_window: int | None, number_of_states: int) -> None:
+        PagedLayer.__init__(self, batch, key, sliding_window)
+        LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        LinearAttentionLayer.lazy_initialization(self, *args, **kwargs)
+
+
+def make_layers(batch: Batch, config: Any, cross: bool = False) -> list[Any]:
+    """The stock layers for `config`, with those that attention writes replaced."""
+    layers: list[Any] = DynamicCache(config=config).layers
+    for index, stock in enumerate(layers):
+        key, window = cross_key(index) if cross else index, getattr(stock, "sliding_window", None)
+        if key not in batch.pool.places:
+            continue
+        if isinstance(stock, LinearAttentionLayer):
+            layers[index] = PagedHybridLayer(batch, key, window, stock.number_of_states)
+        else:
+            layers[index] = PagedLayer(batch, key, window)
+    return layers

@@ -1,0 +1,183 @@
+"""Tiny random models of every supported family, each as a stock (eager) and a patched twin."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import kvstore
+
+VOCABULARY = 97
+WINDOW = 8
+# Weights this large make attention sharp, so that a key wrongly seen or missed moves the logits.
+_BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "tie_word_embeddings": False,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+_MIXED = {**_GROUPED, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+_QWEN_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+DECODERS = {
+    "llama": _GROUPED,
+    "mistral": {**_GROUPED, "sliding_window": WINDOW},
+    "mixtral": {**_GROUPED, **_EXPERTS},
+    "qwen2": {**_MIXED, "use_sliding_window": True},
+    "qwen3": _GROUPED,
+    "qwen2_moe": {**_MIXED, **_QWEN_EXPERTS, "use_sliding_window": True},
+    "phi3": {"num_key_value_heads": 2, "sliding_window": WINDOW},
+    "phimoe": {"num_key_value_heads": 2, "sliding_window": WINDOW, **_EXPERTS},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "n_positions": 2048},
+    "gpt_neox": {},
+    "gemma2": {**_MIXED, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma3_text": {**_MIXED, "query_pre_attn_scalar": 16},
+    "gemma3n_text": {
+        **_MIXED,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+        "laurel_rank": 4,
+        "altup_num_inputs": 2,
+        "activation_sparsity_pattern": [0.0] * 4,
+    },
+    "gpt_oss": {**_MIXED, **_EXPERTS},
+    "llama4_text": {
+        **_GROUPED,
+        "num_local_experts": 2,
+        "intermediate_size_mlp": 48,
+        "attention_chunk_size": WINDOW,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 4,
+    },
+    "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "qwen3_next": {
+        **_GROUPED,
+        **_QWEN_EXPERTS,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "jamba": {
+        "num_key_value_heads": 2,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 2,
+        "mamba_d_state": 4,
+    },
+    "falcon_h1": {
+        **_GROUPED,
+        "mamba_d_ssm": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 8,
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 12,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "moe_intermediate_size": 16,
+    },
+}
+HYBRIDS = ["lfm2", "qwen3_next", "jamba", "falcon_h1"]
+SEQ2SEQ = ["t5", "whisper"]
+
+
+def build(family, seed=0, **settings):
+    """A new stock model."""
+    torch.manual_seed(seed)
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    if family == "t5":
+        config = transformers.T5Config(
+            vocab_size=VOCABULARY, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, initializer_factor=2.0,
+            **tokens,
+        )  # fmt: skip
+        return transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").eval()
+    if family == "whisper":
+        config = transformers.WhisperConfig(
+            vocab_size=VOCABULARY, d_model=32, encoder_layers=1, decoder_layers=2, encoder_attention_heads=4,
+            decoder_attention_heads=4, encoder_ffn_dim=48, decoder_ffn_dim=48, num_mel_bins=8, max_source_positions=10,
+            init_std=0.2, begin_suppress_tokens=None, **tokens,
+        )  # fmt: skip
+        return transformers.AutoModelForSpeechSeq2Seq.from_config(config, attn_implementation="eager").eval()
+    config = AutoConfig.for_model(family, **{**_BASE, **DECODERS.get(family, {}), **settings})
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+@functools.cache
+def stock(family):
+    """The family's stock model, shared between tests: leave it unchanged."""
+    with torch.random.fork_rng():
+        return build(family)
+
+
+def patched(family, **options):
+    return kvstore.patch(copy.deepcopy(stock(family)), **options)
+
+
+@functools.cache
+def twins(family):
+    """The stock model and a bare patch of it, both shared between tests."""
+    return stock(family), patched(family)
+
+
+def pretrained(name, loader=AutoModelForCausalLM, **options):
+    """A real model in float32, or a skip where it cannot be fetched."""
+    try:
+        return loader.from_pretrained(name, dtype=torch.float32, **options)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded here: {error}")
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(3, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def left_padded(lengths, seed=0):
+    mask = (torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": tokens(*mask.shape, seed=seed) * mask, "attention_mask": mask}
+
+
+def run(model, *args, max_new_tokens=6, **options):
+    """`generate` from a fixed seed, with its logits and cache."""
+    torch.manual_seed(1)
+    return model.generate(
+        *args, max_new_tokens=max_new_tokens, return_dict_in_generate=True, output_logits=True, **options
+    )
+
+
+def assert_close(found, expected):
+    """Equal but for the order of float32 sums; one wrong key moves these models' logits by 0.01 and more."""
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4)
+
+
+def assert_same_run(found, expected):
+    assert found.sequences.tolist() == expected.sequences.tolist()
+    assert_close(torch.stack(found.logits), torch.stack(expected.logits))

@@ -1,0 +1,260 @@
+"""Patching and unpatching, what is refused, and what a failed pass leaves behind."""
+
+import copy
+import gc
+import inspect
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import transformers
+from transformers import DynamicCache, StaticCache
+
+import kvstore
+from kvstore import CacheFullError, UnsupportedModelError
+from kvstore.hf import PagedCache
+from tests.hf.models import assert_close, assert_same_run, build, left_padded, patched, run, stock, tokens, twins
+
+
+def attributes(model):
+    return [(name, sorted(vars(module))) for name, module in model.named_modules()]
+
+
+def test_importing_kvstore_leaves_transformers_alone():
+    code = "import sys, kvstore; kvstore.Streaming(); assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_unpatch_restores_the_stock_model(family):
+    model = build(family)
+    before, expected, signature = attributes(model), run(model, tokens(1, 9)), inspect.signature(model.forward)
+    assert kvstore.patch(model, kv_dtype="q4_0", streaming=kvstore.Streaming(4, 1)) is model
+    assert inspect.signature(model.forward) == signature
+    assert kvstore.unpatch(kvstore.unpatch(model)) is model
+    found = run(model, tokens(1, 9))
+    assert (attributes(model), model.config._attn_implementation) == (before, "eager")
+    assert type(found.cache) is DynamicCache
+    assert torch.equal(torch.stack(found.logits), torch.stack(expected.logits))
+
+
+def test_patching_again_replaces_the_options_unless_they_are_refused():
+    seen = []
+    model = patched("llama", kv_dtype="q8_0", on_attend=lambda cache, *_, **__: seen.append(cache.formats))
+    with pytest.raises(ValueError, match="q3"):
+        kvstore.patch(model, kv_dtype="q3")
+    old = model(tokens(1, 3)).cache
+    assert seen == [("q8_0", "q8_0")] * 2
+    kvstore.patch(model)
+    assert_same_run(run(model, tokens(1, 9)), run(stock("llama"), tokens(1, 9)))
+    assert len(seen) == 2
+    with pytest.raises(ValueError, match="made with kv_dtype='q8_0'"):
+        model(tokens(1, 1), cache=old)
+
+
+def test_a_model_with_the_same_config_object_stays_stock():
+    model = build("llama")
+    other = type(model)(model.config).eval()
+    assert other.config is model.config
+    expected = other(tokens(1, 9)).logits
+    kvstore.patch(model)
+    assert torch.equal(other(tokens(1, 9)).logits, expected)
+
+
+def test_a_deep_copy_of_a_patched_model_is_patched_and_separate():
+    model = patched("llama")
+    twin = copy.deepcopy(model)
+    kvstore.unpatch(model).lm_head.weight.data.zero_()
+    found = run(twin, tokens(1, 9))
+    assert isinstance(found.cache, PagedCache)
+    assert_same_run(found, run(stock("llama"), tokens(1, 9)))
+
+
+def test_auto_follows_the_model_to_another_dtype():
+    seen = []
+    model = patched("llama", on_attend=lambda cache, *_, **__: seen.append(cache.formats[0]))
+    assert model.to(torch.bfloat16)(tokens(1, 3)).logits.dtype == torch.bfloat16
+    assert seen == ["bf16"] * 2
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt", "jetmoe", "mamba", "minimax"])
+def test_a_model_outside_the_attention_interface_is_refused_and_left_as_it_was(family):
+    model = build(family, **({"kv_channels": 8} if family == "jetmoe" else {}))
+    before, config = attributes(model), model.config
+    with pytest.raises(UnsupportedModelError, match=type(model).__name__):
+        kvstore.patch(model)
+    assert attributes(model) == before
+    assert model.config is config and config._attn_implementation == "eager"
+
+
+def test_attention_with_arithmetic_of_its_own_is_refused(monkeypatch):
+    module = transformers.models.llama.modeling_llama
+    eager = module.eager_attention_forward
+    monkeypatch.setattr(module, "eager_attention_forward", lambda m, q, *rest, **kw: eager(m, 1.1 * q, *rest, **kw))
+    with pytest.raises(UnsupportedModelError, match="a way of its own"):
+        kvstore.patch(build("llama"))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"block_size": 48}, ValueError, "block_size"),
+        ({"sparse": 4096}, TypeError, "kvstore.Sparse"),
+        ({"streaming": True}, TypeError, "kvstore.Streaming"),
+        ({"on_attend": 3}, TypeError, "on_attend"),
+        ({"sparse": kvstore.Sparse(), "streaming": kvstore.Streaming()}, ValueError, "exclude"),
+    ],
+)
+def test_bad_options_leave_the_model_unpatched(options, error, message):
+    model = build("llama")
+    with pytest.raises(error, match=message):
+        kvstore.patch(model, **options)
+    with pytest.raises(ValueError, match="not patched"):
+        PagedCache(model)
+
+
+def test_requests_that_cannot_be_honoured_are_refused_by_name():
+    model, ids = patched("gpt2"), tokens(1, 4)
+    for name, call in {
+        "output_attentions": lambda: model(ids, output_attentions=True),
+        "cache_implementation": lambda: run(model, ids, cache_implementation="static"),
+        "StaticCache": lambda: model(ids, past_key_values=StaticCache(model.config, 16)),
+        "packed": lambda: model(ids, position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False),
+        "return_token_timestamps": lambda: twins("whisper")[1].generate(None, return_token_timestamps=True),
+        "model.eval": lambda: model.train()(ids),
+    }.items():
+        with pytest.raises(UnsupportedModelError, match=name):
+            call()
+    model.eval().set_attn_implementation("sdpa")
+    with pytest.raises(UnsupportedModelError, match="'sdpa' after"):
+        model(ids)
+
+
+def test_inputs_that_do_not_fit_the_cache_are_refused():
+    model = twins("llama")[1]
+    cache = model(**left_padded([5, 3])).cache
+    for message, inputs in {
+        "has 3 rows, but the cache has 2": {"input_ids": tokens(3, 1)},
+        "needs its attention_mask": {"input_ids": tokens(2, 1)},
+        "must cover": {"input_ids": tokens(2, 1), "attention_mask": torch.ones(2, 1)},
+        "were padding": {"input_ids": tokens(2, 1), "attention_mask": torch.ones(2, 6)},
+        "at least one token": {"input_ids": tokens(2, 0)},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            model(**inputs, cache=cache)
+    with pytest.raises(ValueError, match="another model"):
+        twins("qwen3")[1](tokens(2, 1), cache=cache)
+    assert cache.stats().tokens == 8
+
+
+def test_calls_in_every_stock_form():
+    reference, model = twins("gpt2")
+    ids = tokens(2, 9)
+    expected = reference(ids).logits
+    assert_close(model.forward(ids, None, torch.ones(2, 9)).logits, expected)
+    assert_close(model(inputs_embeds=model.get_input_embeddings()(ids)).logits, expected)
+    assert_close(model.transformer(ids)[0], reference.transformer(ids)[0])
+    assert model(ids, use_cache=False).cache is None
+    assert_close(model(ids, use_cache=False, return_dict=False), (expected,))
+    assert_same_run(run(model, ids, use_cache=False), run(reference, ids))
+    embedded = {"inputs_embeds": model.get_input_embeddings()(ids).detach(), "num_beams": 2}
+    assert_same_run(run(model, **embedded), run(reference, **embedded))
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        assert twins("llama")[1](ids).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_4d_mask_is_followed(family, additive):
+    reference, model = twins(family)
+    visible = (torch.rand(2, 1, 20, 20) < 0.5) | torch.eye(20, dtype=torch.bool)
+    bias = torch.zeros(visible.shape).masked_fill(~visible, torch.finfo(torch.float32).min)
+    found = model(tokens(2, 20), attention_mask=bias if additive else visible)
+    assert_close(found.logits, reference(tokens(2, 20), attention_mask=bias).logits)
+
+
+def test_a_dynamic_cache_that_is_passed_in_becomes_a_paged_one():
+    reference, model = twins("llama")
+    ids, cache = tokens(1, 9), DynamicCache()
+    model(ids[:, :5], past_key_values=cache)
+    assert isinstance(cache, PagedCache) and cache.get_seq_length() == 5
+    assert_close(model(ids[:, 5:], past_key_values=cache).logits, reference(ids).logits[:, 5:])
+    assert_close(cache.layers[1].keys[:], reference(ids).cache.layers[1].keys)
+
+
+def test_backward_raises():
+    logits = twins("llama")[1](tokens(1, 4)).logits
+    with pytest.raises(RuntimeError, match=r"(?i)backward|inference"):
+        logits.sum().backward()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_next"])
+@pytest.mark.parametrize("place", ["model.layers.1", "lm_head"])
+def test_an_interrupted_pass_leaves_the_cache_as_it_was(family, place):
+    model, ids = patched(family), tokens(1, 90)
+    cache = PagedCache(model).prefill(model, ids[:, :30])
+    before = cache.stats()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.get_submodule(place).register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(tokens(1, 70, seed=3), cache=cache)
+    assert (cache.stats(), cache.token_ids) == (before, ids[:, :30].tolist())
+    assert_close(model(ids[:, 30:], cache=cache).logits, stock(family)(ids).logits[:, 30:])
+
+
+def test_a_full_pool_raises_and_loses_nothing():
+    model, ids = patched("gemma2", max_tokens=64), tokens(1, 70)
+    cache = PagedCache(model).prefill(model, ids[:, :30])
+    with pytest.raises(CacheFullError):
+        model(ids[:, 30:], cache=cache)
+    assert_close(model(ids[:, 30:60], cache=cache).logits, stock("gemma2")(ids).logits[:, 30:60])
+
+
+@pytest.mark.parametrize("passes", [1, 2, 5])
+def test_ctrl_c_in_a_beam_search_leaks_no_block(passes):
+    calls = iter(range(100))
+
+    def interrupt(*_, **__):
+        if next(calls) == 2 * passes - 1:
+            raise KeyboardInterrupt
+
+    model = patched("llama", on_attend=interrupt)
+    cache = PagedCache(model)
+    with pytest.raises(KeyboardInterrupt):
+        run(model, tokens(1, 62), num_beams=3, cache=cache)
+    assert cache.get_seq_length() == (0 if passes == 1 else 60 + passes)
+    cache.reset()
+    assert cache.stats().used_bytes == 0
+
+
+def test_a_dropped_copy_gives_its_blocks_back():
+    model = twins("llama")[1]
+    cache = PagedCache(model).prefill(model, tokens(1, 64))
+    used, twin = cache.stats().used_bytes, copy.deepcopy(cache)
+    assert cache.stats().used_bytes == used
+    model(tokens(1, 64), cache=twin)
+    assert cache.stats().used_bytes == 2 * used
+    del twin
+    gc.collect()
+    assert cache.stats().used_bytes == used
+
+
+def test_copies_of_one_cache_answer_in_several_threads():
+    reference, model = twins("llama")
+    cache = PagedCache(model).prefill(model, tokens(1, 40))
+    prompts, found = [torch.cat((tokens(1, 40), tokens(1, 3, seed=seed)), 1) for seed in (1, 2, 3)], {}
+
+    def answer(number):
+        found[number] = run(model, prompts[number], cache=copy.deepcopy(cache))
+
+    threads = [threading.Thread(target=answer, args=(number,)) for number in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for number, prompt in enumerate(prompts):
+        assert_same_run(found[number], run(reference, prompt))

@@ -1,0 +1,166 @@
+"""Continuous batching gives each request what it gets alone."""
+
+import pytest
+import torch
+
+import kvstore
+from kvstore import CacheFullError, UnsupportedModelError
+from kvstore.hf import Scheduler, generate_batch
+from tests.hf.models import DECODERS, HYBRIDS, patched, stock, tokens, twins
+from tests.hf.test_reuse import adapted, count_tokens
+
+PROMPTS = [tokens(length, seed=length).tolist() for length in (40, 1, 75, 9, 31)]
+STOPS = list(range(3, 12))
+OPTIONS = [
+    {"max_new_tokens": 40, "repetition_penalty": 1.3},
+    {"max_new_tokens": 30, "do_sample": True, "top_k": 20, "temperature": 0.8, "seed": 5},
+    {"max_new_tokens": 25, "num_beams": 3},
+    {"max_new_tokens": 50, "eos_token_id": STOPS, "min_new_tokens": 4},
+    {"max_new_tokens": 20, "num_beams": 2, "eos_token_id": STOPS, "length_penalty": 2.0},
+]
+
+
+def alone(model, prompt, seed=0, **options):
+    torch.manual_seed(seed)
+    return model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+
+
+def drain(scheduler, results=None):
+    results = {} if results is None else results
+    while len(scheduler):
+        for request, new, _ in scheduler.step():
+            results.setdefault(request, []).extend(new)
+    return [results[request] for request in sorted(results)]
+
+
+@pytest.mark.parametrize("family", [name for name in DECODERS if name not in [*HYBRIDS, "llama4_text"]])
+def test_generate_batch_gives_each_prompt_its_stock_tokens(family):
+    reference, model = twins(family)
+    limits = [3, 8, 1, 6, 5]
+    expected = [alone(reference, prompt, max_new_tokens=limit) for prompt, limit in zip(PROMPTS, limits, strict=True)]
+    assert generate_batch(model, PROMPTS, max_new_tokens=limits) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_mixed_requests_also_under_preemption(family):
+    expected = [alone(stock(family), prompt, **options) for prompt, options in zip(PROMPTS, OPTIONS, strict=True)]
+    for max_tokens in (None, 320):
+        scheduler = Scheduler(patched(family, max_tokens=max_tokens), chunk_tokens=16)
+        for prompt, options in zip(PROMPTS, OPTIONS, strict=True):
+            scheduler.add(prompt, **options)
+        assert drain(scheduler) == expected
+        assert (scheduler.stats().preemptions > 0) == (max_tokens is not None)
+        assert scheduler.stats().used_bytes == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"early_stopping": True}, {"early_stopping": "never"}, {"length_penalty": -1.0}, {"do_sample": True}],
+)
+def test_beams_follow_generate(options):
+    reference, model = twins("llama")
+    options = {"num_beams": 3, "eos_token_id": STOPS[:5], "max_new_tokens": 15, "seed": 3, **options}
+    assert generate_batch(model, PROMPTS, **options) == [alone(reference, prompt, **options) for prompt in PROMPTS]
+
+
+def test_a_preempted_beam_search_resumes():
+    scheduler = Scheduler(patched("llama", max_tokens=288), chunk_tokens=16)
+    options = [{"max_new_tokens": 150}, {"max_new_tokens": 50, "num_beams": 3}]
+    for prompt, own in zip(PROMPTS[::2], options, strict=False):
+        scheduler.add(prompt, **own)
+    assert drain(scheduler) == [alone(stock("llama"), p, **own) for p, own in zip(PROMPTS[::2], options, strict=False)]
+    assert scheduler.stats().preemptions > 0
+
+
+def test_a_long_prompt_is_read_in_chunks_beside_running_decodes():
+    model = patched("llama")
+    counts, scheduler = count_tokens(model), Scheduler(model, chunk_tokens=32)
+    first = scheduler.add(PROMPTS[3], max_new_tokens=10)
+    scheduler.step()
+    second = scheduler.add(PROMPTS[2], max_new_tokens=1)
+    news = [[(request, finished) for request, _, finished in scheduler.step()] for _ in range(3)]
+    assert counts == [9, 33, 33, 12]
+    assert news == [[(first, False)], [(first, False)], [(first, False), (second, True)]]
+    scheduler.cancel(first)
+    assert (len(scheduler), scheduler.step(), scheduler.stats().used_bytes) == (0, [], 0)
+    with pytest.raises(KeyError, match="request 0"):
+        scheduler.cancel(first)
+
+
+def test_equal_prefixes_are_read_and_stored_once():
+    reference, model = twins("llama")
+    prompts = [tokens(200).tolist() + tokens(3, seed=seed).tolist() for seed in (1, 2, 3)]
+    scheduler = Scheduler(model, chunk_tokens=64)
+    for prompt in prompts:
+        scheduler.add(prompt, max_new_tokens=5)
+    assert drain(scheduler) == [alone(reference, prompt, max_new_tokens=5) for prompt in prompts]
+    assert (scheduler.stats().shared_tokens, scheduler.stats().read_tokens) == (2 * 192, 3 * 207 - 2 * 192)
+
+
+def test_a_prefix_read_under_another_adapter_is_not_shared():
+    reference, model = adapted(), kvstore.patch(adapted())
+    scheduler = Scheduler(model)
+    scheduler.add(PROMPTS[2], max_new_tokens=20)
+    scheduler.step()
+    for each in (reference, model):
+        each.set_adapter("two")
+    scheduler.add(PROMPTS[2], max_new_tokens=8)
+    assert drain(scheduler)[1] == alone(reference, PROMPTS[2], max_new_tokens=8)
+    assert scheduler.stats().shared_tokens == 0
+
+
+def test_streamed_requests():
+    model = patched("llama", streaming=kvstore.Streaming(12, 3))
+    assert generate_batch(model, PROMPTS, 12) == [alone(model, prompt, max_new_tokens=12) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("place", ["forward", "processor"])
+def test_an_interrupted_step_loses_nothing(place):
+    calls = iter(range(1000))
+
+    def interrupt(_, scores, *__, **___):
+        if next(calls) == 7:
+            raise KeyboardInterrupt
+        return scores if place == "processor" else None
+
+    scheduler = Scheduler(patched("llama", on_attend=interrupt if place == "forward" else None))
+    results, processors = {}, [lambda ids, scores: interrupt(ids, scores)] if place == "processor" else None
+    for prompt in PROMPTS:
+        scheduler.add(prompt, max_new_tokens=6, logits_processor=processors)
+    with pytest.raises(KeyboardInterrupt):
+        drain(scheduler, results)
+    assert drain(scheduler, results) == [alone(stock("llama"), prompt, max_new_tokens=6) for prompt in PROMPTS]
+    assert scheduler.stats().used_bytes == 0
+
+
+def test_a_request_that_cannot_fit_is_named():
+    scheduler = Scheduler(patched("llama", max_tokens=64))
+    with pytest.raises(CacheFullError, match="75 tokens, but max_tokens is 64"):
+        scheduler.add(PROMPTS[2], max_new_tokens=1)
+    scheduler.add(PROMPTS[0], max_new_tokens=40)
+    with pytest.raises(CacheFullError, match="request 0"):
+        drain(scheduler)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([], {"max_new_tokens": 1}, "empty"),
+        ([[3]], {"max_new_tokens": 1}, "one list"),
+        ([3], {}, "needs max_new_tokens"),
+        ([3], {"max_new_tokens": 0}, "max_new_tokens"),
+        ([3], {"max_new_tokens": 1, "temprature": 2.0}, "temprature"),
+        ([3], {"max_new_tokens": 1, "prompt_lookup_num_tokens": 2}, "prompt_lookup_num_tokens"),
+    ],
+)
+def test_a_bad_request_is_refused_when_added(prompt, options, message):
+    scheduler = Scheduler(twins("llama")[1])
+    with pytest.raises(ValueError, match=message):
+        scheduler.add(prompt, **options)
+    assert len(scheduler) == 0
+
+
+@pytest.mark.parametrize("family", ["lfm2", "t5", "llama4_text"])
+def test_a_model_that_cannot_be_packed_is_refused(family):
+    with pytest.raises(UnsupportedModelError, match=r"(?i)schedule"):
+        generate_batch(twins(family)[1], PROMPTS, 2)

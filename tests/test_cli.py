@@ -1,0 +1,187 @@
+"""`kvstore generate` and `kvstore info`, on a tiny chat model in a folder."""
+
+import codecs
+import re
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import kvstore
+from kvstore.cli import main
+from kvstore.prompt_file import read_prompt
+from tests.hf.models import VOCABULARY, build
+
+TEXT = "Zoë\u2019s café\nopens at nine.\n"
+DOCUMENT = "The quick brown fox jumps over the lazy dog. " * 12
+
+
+def save_model(folder, family="llama"):
+    characters = ["<pad>", "\n", *map(chr, range(32, 127))]
+    assert len(characters) == VOCABULARY
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({text: id for id, text in enumerate(characters)}, []))
+    core.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    tokenizer.chat_template = "User: {{ messages[0].content }} Model:"
+    tokenizer.save_pretrained(folder)
+    build(family, max_position_embeddings=700).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def generate(folder, capsys):
+    def call(*arguments, status=0, model=folder):
+        capsys.readouterr()
+        code = main(
+            ["generate", "--model", str(model), "--max-new-tokens", "12", "--device", "cpu", *map(str, arguments)]
+        )
+        out, err = capsys.readouterr()
+        assert code == status, err
+        return out, err
+
+    return call
+
+
+def stock_answer(folder, text):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = torch.tensor([tokenizer(text).input_ids])
+    answer = transformers.AutoModelForCausalLM.from_pretrained(folder).generate(ids, max_new_tokens=12)
+    return tokenizer.decode(answer[0, ids.shape[1] :], skip_special_tokens=True) + "\n"
+
+
+def cache_bytes(err):
+    return int(re.search(r"cache: ([\d,]+) bytes", err)[1].replace(",", ""))
+
+
+def test_info_runs_as_a_module():
+    out = subprocess.run([sys.executable, "-m", "kvstore", "info"], check=True, capture_output=True, text=True).stdout
+    assert [line.split(":")[0] for line in out.splitlines()] == list(kvstore.info())
+
+
+def test_generate_prints_the_stock_answer_and_then_its_figures(generate, folder):
+    out, err = generate("--prompt", "Hello")
+    assert out == stock_answer(folder, "User: Hello Model:")
+    speeds = r"prompt: 18 tokens, [\d.]+ tokens/s\ndecode: 12 tokens, [\d.]+ tokens/s\n"
+    assert re.search(speeds + rf"cache: [\d,]+ bytes in f32\nback end: {kvstore.info()['cpu_isa']}", err)
+    assert generate("--prompt", "H", "--raw")[0] == stock_answer(folder, "H")
+
+
+def test_sampling_follows_its_seed(generate):
+    first, again, other = (generate("--prompt", "Hi", "--temperature", 1, "--seed", seed)[0] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_kv_dtype_takes_a_pair(generate):
+    err = generate("--prompt", DOCUMENT, "--kv-dtype", "bf16,F16")[1]
+    assert "in bf16/f16" in err
+    assert cache_bytes(err) == cache_bytes(generate("--prompt", DOCUMENT)[1]) // 2
+
+
+def test_recall_is_reported_for_each_layer(generate, tmp_path):
+    deep = save_model(tmp_path)
+    build("llama", num_hidden_layers=4).save_pretrained(deep)
+    err = generate("--prompt", DOCUMENT * 2, "--sparse-budget", 384, "--report-recall", model=deep)[1]
+    recalls = [float(mean) for mean in re.findall(r"(?m)^ +\d +([\d.]+) +[\d.]+$", err)]
+    assert recalls[:2] == [1.0, 1.0] and len(recalls) == 4
+    assert all(384 / 1100 < recall < 1 for recall in recalls[2:])
+    assert "of the keys read" in err
+
+
+def test_a_stream_reads_past_the_models_length(generate):
+    short, long = (generate("--prompt", DOCUMENT * count, "--stream-window", 60)[1] for count in (3, 9))
+    assert "decode: 12 tokens" in long
+    assert cache_bytes(long) < 1.2 * cache_bytes(short)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_document_is_read_once_and_questioned_later(generate, tmp_path, family, raw):
+    model, path, flags = save_model(tmp_path / "model", family), tmp_path / "document.kv", ["--raw"] * raw
+    template = "{}" if raw else "User: {} Model:"
+    out, _ = generate("--prompt", DOCUMENT, "--save-cache", path, *flags, model=model)
+    assert out == stock_answer(model, template.format(DOCUMENT))
+    assert generate("--prompt", DOCUMENT, "--load-cache", path, *flags, model=model)[0] == out
+    out, err = generate("--prompt", "Who?", "--load-cache", path, *flags, model=model)
+    assert out == stock_answer(model, template.format(DOCUMENT + "\n\nWho?"))
+    assert f"prompt: {6 if raw else 13} tokens" in err
+
+
+def test_an_answer_ends_at_the_models_last_position(generate):
+    err = generate("--prompt", "x" * 695, "--raw")[1]
+    assert "last position" in err and "decode: 5 tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--prompt", " \n"], "the prompt is empty"),
+        (["--prompt", DOCUMENT * 2], "has 1093 tokens, but the model takes 700"),
+        (["--prompt-file", "missing.txt"], "missing.txt: No such file"),
+        (["--prompt-file", "."], "directory"),
+        (["--prompt", "x", "--model", "./missing"], "./missing does not exist"),
+        (["--prompt", "x", "--model", "."], "config.json"),
+        (["--prompt", "x", "--kv-dtype", "q3"], "q3"),
+        (["--prompt", "x", "--sparse-budget", "0"], "budget"),
+        (["--prompt", "x", "--report-recall"], "needs --sparse-budget"),
+        (["--prompt", "x", "--stream-window", "700"], "the model takes 700"),
+        (["--prompt", "x", "--device", "gpu"], "--device"),
+        (["--prompt", "x", "--temperature", "-1"], "--temperature"),
+        (["--prompt", "x", "--save-cache", "missing/a.kv"], "--save-cache"),
+        (["--prompt", "x", "--load-cache", "missing.kv"], "missing.kv: No such file"),
+        (["--prompt", "x", "--load-cache", __file__], "test_cli.py"),
+    ],
+)
+def test_a_mistake_gets_one_line(generate, monkeypatch, tmp_path, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    out, err = generate(*arguments, status=1)
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith("kvstore: error: ") and message in err
+
+
+def test_damaged_weights_get_one_line(generate, tmp_path):
+    (save_model(tmp_path) / "model.safetensors").write_bytes(b"\0" * 64)
+    assert "cannot load the weights" in generate("--prompt", "x", model=tmp_path, status=1)[1]
+
+
+def test_ctrl_c_ends_without_a_traceback(generate, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(transformers.TextStreamer, "end", interrupt)
+    assert generate("--prompt", "x", status=130)[1].endswith("kvstore: interrupted\n")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (path := tmp_path / "prompt.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    assert read_prompt(str(path)) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (("ok\r\n" + TEXT).encode("cp1252"), "byte 0xeb on line 2.*--encoding"),
+        (codecs.BOM_UTF16_LE + b"a\0b", "not utf-16"),
+        (b"%PDF-1.7 ...", "a PDF"),
+        (b"abcdefgh\0ijklmnop", "NUL"),
+    ],
+)
+def test_a_prompt_file_that_is_not_unicode_text_is_named(tmp_path, data, message):
+    (path := tmp_path / "prompt.txt").write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        read_prompt(str(path))
+
+
+def test_a_named_encoding_is_used(generate, tmp_path):
+    (path := tmp_path / "prompt.txt").write_bytes(TEXT.encode("cp1252"))
+    assert read_prompt(str(path), "cp1252") == TEXT
+    assert generate("--prompt-file", path, "--encoding", "cp1252")[0] == generate("--prompt", TEXT)[0]
