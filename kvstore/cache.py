@@ -7,7 +7,8 @@ import torch
 from torch.nn.functional import pad
 from typing_extensions import Unpack
 
-from . import _C
+from . import _C, saved_sequence
+from .files import FilePath, read_file, write_file
 from .history import Importance
 from .options import AttendOptions, as_float32, operator_arguments, scoring_arguments
 from .paged import PagedStore
@@ -176,6 +177,26 @@ class KVCache(PagedStore):
         summaries.view(torch.int32)[blocks, :, 0] = (sequence.length - firsts).clamp(max=self.block_size).int()[:, None]
         stored = summaries[..., _C.SUMMARY_COUNT_BYTES :].view(torch.float32).unflatten(2, (shape[1], -1))
         stored[blocks, :, :, : self.head_dim] = values.detach().to(stored).transpose(1, 2)
+        self._require_retrieval("set_anchors").histories[sequence.id].anchored_layers |= {layer}
+
+    def save(self, path: FilePath, seq: int) -> None:
+        """Write a sequence to a file. If this fails or is killed, the previous file stays whole."""
+        write_file(path, self.export_sequence(seq), {})
+
+    def load(self, path: FilePath) -> int:
+        """Return a new sequence with a file's tokens. Block size, device, `sparse` and `offload` may have changed."""
+        tensors, metadata = read_file(path)
+        if metadata:
+            raise ValueError(f"{path} was not written by KVCache.save: it holds {', '.join(metadata)}")
+        return self.import_sequence(tensors)
+
+    def export_sequence(self, seq: int) -> dict[str, torch.Tensor]:
+        """Return a copy of what `save` writes, as named tensors on the host."""
+        return saved_sequence.export_sequence(self, seq)
+
+    def import_sequence(self, tensors: Mapping[str, torch.Tensor]) -> int:
+        """Return a new sequence from what `export_sequence` gave. All or nothing."""
+        return saved_sequence.import_sequence(self, tensors)
 
     def read_counts(self) -> tuple[int, int]:
         """Return how many keys sparse queries have read in all layers, and how many dense attention would have."""
@@ -207,6 +228,8 @@ class KVCache(PagedStore):
         if self.window is not None:
             arguments.setdefault("window", self.window)
             arguments.update(released_blocks=step.released_blocks, sink_blocks=self._sequences.sink_blocks)
+            if self._sequences.has_holes and not torch.compiler.is_compiling():
+                saved_sequence.require_no_hole(self, step, arguments)
         if self.sink_tokens:
             arguments.setdefault("sink_tokens", self.sink_tokens)
         return arguments

@@ -33,12 +33,14 @@ class History:
 
     importance: dict[int, Importance] = field(default_factory=dict)
     choices: dict[int, list[Choice]] = field(default_factory=dict)  # by rising position
+    anchored_layers: frozenset[int] = frozenset()  # where the user has set anchors, which saving then keeps
 
     def prefix(self, length: int) -> "History":
         """The history of the first `length` tokens."""
         return History(
             {layer: Importance(a[:length], b[:length]) for layer, (a, b) in self.importance.items()},
             {layer: self.choices_before(layer, length) for layer in self.choices},
+            self.anchored_layers,
         )
 
     def choices_before(self, layer: int, position: int) -> list[Choice]:

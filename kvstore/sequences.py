@@ -18,6 +18,7 @@ class Sequence:
     blocks: "array[int]" = field(default_factory=block_ids)  # without the released ones
     length: int = 0
     released: int = 0  # blocks left out after those that hold sink tokens
+    hole_start: int | None = None  # the sink blocks lack their tokens from here on: it was saved with smaller blocks
     stale_tail: bool = False  # the last block may hold tokens past `length`
     version: int = 0
 
@@ -30,6 +31,7 @@ class Sequences:
         self.allocator = Allocator()
         self.live: dict[int, Sequence] = {}
         self.changes = 0  # to any sequence
+        self.has_holes = False  # some sequence has had a `hole_start`
         self._next_id = 0
 
     def blocks_for(self, tokens: int) -> int:
@@ -51,7 +53,8 @@ class Sequences:
         self.changes += 1
 
     def released_tokens(self, sequence: Sequence) -> range:
-        return range(self.sink_blocks * self.block_size, (self.sink_blocks + sequence.released) * self.block_size)
+        start = self.sink_blocks * self.block_size if sequence.hole_start is None else sequence.hole_start
+        return range(start, (self.sink_blocks + sequence.released) * self.block_size)
 
     def _require_room(self, count: int, freed: int = 0) -> None:
         if self.max_blocks is not None and count > (free := self.max_blocks - self.allocator.used + freed):
@@ -167,6 +170,8 @@ class Sequences:
         child = self.create()
         child.blocks, child.length, child.released = parent.blocks[:columns], length, released
         child.stale_tail = length % self.block_size != 0 and (parent.stale_tail or length < parent.length)
+        if parent.hole_start is not None and length > parent.hole_start:
+            child.hole_start = parent.hole_start
         self.allocator.share(child.blocks)
         self._changed(parent)
         return child
@@ -177,6 +182,8 @@ class Sequences:
         del sequence.blocks[columns:]
         sequence.stale_tail = length % self.block_size != 0 and (sequence.stale_tail or length < sequence.length)
         sequence.length, sequence.released = length, released
+        if sequence.hole_start is not None and length <= sequence.hole_start:
+            sequence.hole_start = None
         self.allocator.release(dropped)
         self._changed(sequence)
 
