@@ -36,14 +36,14 @@ class Packing:
 
     def pack(self, states: torch.Tensor) -> torch.Tensor:
         """[batch, heads, slots, dim] -> [tokens, heads, dim]"""
-        flat = states.transpose(1, 2).flatten(0, 1)
+        flat = states.squeeze(2) if states.shape[2] == 1 else states.transpose(1, 2).flatten(0, 1)
         return flat if self.real is None else flat[self.real.to(flat.device)]
 
     def unpack(self, out: torch.Tensor, batch: int, slots: int) -> torch.Tensor:
         """[tokens, heads, dim] -> [batch, slots, heads, dim], with zeros for padding."""
         if self.real is not None:
             out = out.new_zeros(batch * slots, *out.shape[1:]).index_copy(0, self.real.to(out.device), out)
-        return out.unflatten(0, (batch, slots))
+        return out.unsqueeze(1) if slots == 1 else out.unflatten(0, (batch, slots))
 
     @cached_property
     def stored(self) -> torch.Tensor:

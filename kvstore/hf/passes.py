@@ -119,7 +119,9 @@ class Pass:
         if not any(packing.counts):
             return query.new_zeros(batch, slots, heads, group.spec.v_head_dim)
 
-        q = packing.pack(query).to(group.spec.device)
+        q = packing.pack(query)
+        if self.pool.spans_devices:
+            q = q.to(group.spec.device)
         options = self._visibility(group, mask, bias, batch, slots)
         options["scale"] = scale
         if softcap is not None:
@@ -135,7 +137,7 @@ class Pass:
             out = self._attend_stream(key, q, options)
         else:
             out = group.cache.attend(layer, step, q, **options)
-        return packing.unpack(out.to(query.device), batch, slots)
+        return packing.unpack(out.to(query.device) if self.pool.spans_devices else out, batch, slots)
 
     def _visibility(
         self, group: Group, mask: torch.Tensor | None, bias: torch.Tensor | None, batch: int, slots: int

@@ -49,6 +49,8 @@ class Pool:
         self.groups: list[Group] = []
         for spec, keys in members.items():
             self.groups.append(self._make_group(spec, keys))
+        # A layer that shares another's keys may then run elsewhere.
+        self.spans_devices = len(set(getattr(patch.model, "hf_device_map", {}).values())) > 1
         self.places = {
             key: (index, layer) for index, group in enumerate(self.groups) for layer, key in enumerate(group.keys)
         }

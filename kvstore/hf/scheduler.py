@@ -150,12 +150,12 @@ class Scheduler:
         blocks = [own.used_blocks + own.free_blocks for own in stats if own.free_blocks is not None]
         return min(blocks, default=torch.inf) * self._pool.options.block_size
 
-    def _has_room(self, request: _Request, shared: int) -> bool:
-        """Whether `request` fits beside what the running ones have yet to read, with a block to spare for each."""
+    def _has_room(self, starting: list[tuple[_Request, int]]) -> bool:
+        """Whether these requests, past their shared tokens, fit beside the running ones with a block to spare each."""
         size = self._pool.options.block_size
         if not self._running or self._pool.options.max_tokens is None:
             return True
-        wanted = [(request, shared), *((other, other.done) for other in self._running)]
+        wanted = [*starting, *((other, other.done) for other in self._running)]
         for group in self._pool.groups:
             most = torch.inf if group.window is None else group.window + self._chunk_tokens
             tokens = sum(min(own.decoder.texts.shape[1] - done, most) for own, done in wanted)
@@ -167,13 +167,15 @@ class Scheduler:
     def _admit(self) -> None:
         """Start waiting requests, in order, while this step has prompt tokens to spare."""
         backlog = sum(request.decoder.texts.shape[1] - request.done - 1 for request in self._running)
+        deferred: list[tuple[_Request, int]] = []  # those that overtake them must leave them room
         for request in list(self._waiting):
             if backlog >= self._chunk_tokens or len(self._running) >= self._max_running:
                 return
             donor, shared = self._best_prefix(request)
             if donor is not None and shared > donor.done:
-                continue  # in a few steps the prefix will be there to share
-            if not self._has_room(request, shared):
+                deferred.append((request, shared))  # in a few steps the prefix will be there to share
+                continue
+            if not self._has_room([*deferred, (request, shared)]):
                 return
             request.rows = [self._first_row(donor, shared)]
             self._waiting.remove(request)

@@ -70,8 +70,8 @@ def test_scheduled_requests_retrieve_as_they_do_alone(sparse):
     model = patched("llama", sparse=sparse, max_tokens=576)
     scheduler = Scheduler(model, chunk_tokens=100)
     for prompt in prompts:
-        scheduler.add(prompt, max_new_tokens=80)
-    assert drain(scheduler) == [alone(model, prompt, max_new_tokens=80) for prompt in prompts]
+        scheduler.add(prompt, max_new_tokens=130)
+    assert drain(scheduler) == [alone(model, prompt, max_new_tokens=130) for prompt in prompts]
     assert scheduler.stats().preemptions > 0 and scheduler.stats().shared_tokens > 0
 
 
