@@ -6,7 +6,7 @@ import kvstore
 from tests.random_options import rope_tables
 
 ops = torch.ops.kvstore
-OPERATORS = ("update", "get", "attend", "select", "merge", "_mass", "_anchors")
+OPERATORS = ("update", "get", "attend", "select", "merge", "_mass", "_anchors", "_summarize")
 
 
 def ints(*values):
@@ -45,7 +45,7 @@ def valid_calls(kv_dtype, selector):
         "importance": torch.rand(2, 150, 2),
     }
     select.update(modes=ints(1, *[2] * 19, 0), reused=ints(3, 9, -1).expand(21, 2, 3).clone())
-    one_sequence = {name: x[:1] if name.endswith(("table", "seqlens", "blocks")) else x for name, x in keys.items()}
+    one_sequence = keys | {"block_table": keys["block_table"][:1], "cache_seqlens": ints(150), "released_blocks": None}
     return {
         "update": update,
         "get": dict(**keys, **values, sequence=0, start=30, stop=100, head_dim=40, v_head_dim=40),
@@ -53,5 +53,6 @@ def valid_calls(kv_dtype, selector):
         "select": {**queries, **summary, **select},
         "merge": {"outs": torch.randn(3, 5, 40), "lses": torch.randn(3, 5)},
         "_mass": dict(**queries, **rope, lse=torch.full((21, 4), 5.0), longest=150),
+        "_summarize": dict(**keys, **summary, anchors=4, head_dim=40),
         "_anchors": dict(**one_sequence, **summary, anchors=4, head_dim=40, importance=torch.rand(1, 150, 2)),
     }

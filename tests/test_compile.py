@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 import kvstore
@@ -28,6 +27,11 @@ def largest_allocation(function, *args, **kwargs):
     return max(max(event.cpu_memory_usage, event.self_cpu_memory_usage) for event in profile.events())
 
 
+def compiling_at_most(times):
+    """Under `fullgraph=True`, one compilation more raises."""
+    return torch._dynamo.config.patch(recompile_limit=times)
+
+
 def two_layers(cache, step, q, k, v):
     for layer in range(2):
         cache.update(layer, step, k, v)
@@ -35,8 +39,13 @@ def two_layers(cache, step, q, k, v):
     return q
 
 
-def test_the_profiler_would_notice_a_copy():
-    assert largest_allocation(torch.compile(lambda x: x.clone().add_(1), fullgraph=True), torch.ones(2**20)) >= 2**22
+@compiling_at_most(1)
+def test_the_checks_here_would_notice_a_copy_and_a_second_compilation():
+    compiled, x = torch.compile(lambda x: x + 1, fullgraph=True), torch.ones(2**20)
+    compiled(x)
+    assert largest_allocation(compiled, x) >= 2**22
+    with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+        compiled(x[:5])
 
 
 @pytest.mark.parametrize(
@@ -44,9 +53,9 @@ def test_the_profiler_would_notice_a_copy():
     [{"kv_dtype": "f32"}, {"kv_dtype": "rot4", "window": 100}, {"kv_dtype": "q8_0", "sparse": small_sparse(100)}],
     ids=["dense", "windowed", "sparse"],
 )
+@compiling_at_most(4)
 def test_600_steps_with_sequences_joining_and_leaving(default_backend, options):
-    rng, counter = random.Random(0), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(two_layers, fullgraph=True, backend=counter)
+    rng, compiled = random.Random(0), torch.compile(two_layers, fullgraph=True)
     ours, twin = (Batch(default_backend, layers=2, **options) for _ in range(2))
     for index in range(600):
         if not ours.seqs or (len(ours.seqs) < 6 and rng.random() < 0.04):
@@ -62,7 +71,6 @@ def test_600_steps_with_sequences_joining_and_leaving(default_backend, options):
         assert_same(compiled(ours.cache, step, *inputs), expected)
         if index % 150 == 149:
             assert largest_allocation(compiled, ours.cache, step, *inputs) < ours.cache.storage(0).k_pool.nbytes / 4
-    assert counter.frame_count <= 4
 
 
 def test_an_update_of_one_layer_of_a_gigabyte_pool_is_in_place(default_backend):
@@ -76,9 +84,9 @@ def test_an_update_of_one_layer_of_a_gigabyte_pool_is_in_place(default_backend):
     assert largest_allocation(compiled, k, v) < 2**20
 
 
+@compiling_at_most(1)
 def test_a_static_step_compiles_once(default_backend):
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(two_layers, fullgraph=True, backend=counter, dynamic=False)
+    compiled = torch.compile(two_layers, fullgraph=True, dynamic=False)
     ours, twin = (Batch(default_backend, [0, 0, 0], layers=2, max_tokens=1024) for _ in range(2))
     step = ours.cache.static_step(3, 8, 300)
     for counts in [[8], [1, 7], [1, 1, 1], [2, 3]] * 10:
@@ -88,7 +96,6 @@ def test_a_static_step_compiles_once(default_backend):
             twin.cache, twin.cache.extend(twin.seqs[: len(counts)], counts), *(x[:used] for x in inputs)
         )
         assert_same(compiled(ours.cache, step, *inputs)[:used], expected)
-    assert counter.frame_count == 1
 
 
 def test_every_option_compiles(default_backend):
@@ -143,11 +150,10 @@ def test_the_drop_in_compiles_with_every_feature_and_still_refuses_bad_lengths(d
     assert_same(call["k_cache"], before)
 
 
+@compiling_at_most(1)
 def test_varlen_compiles_once_for_any_lengths(default_backend):
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(kvstore.flash_attn_varlen_func, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(kvstore.flash_attn_varlen_func, fullgraph=True, dynamic=True)
     for bounds in ([0, 5, 30], [0, 9, 10, 77]):
         (q, k, v), starts = (torch.randn(bounds[-1], 2, 16) for _ in range(3)), torch.tensor(bounds, dtype=torch.int32)
         call = (q, k, v, starts, starts, 80, 80)
         assert_same(compiled(*call, causal=True), kvstore.flash_attn_varlen_func(*call, causal=True))
-    assert counter.frame_count == 1

@@ -12,10 +12,9 @@ else ifeq ($(KIND),sanitized)
 FLAGS += -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 else
 VARIANT := $(KIND:simde-%=%)
-SOURCES := simde_backend.cpp $(filter-out %/backend.cpp,$(SOURCES))
+SOURCES += simde_variants.cpp
 VARIANTS := $(CSRC)/cpu/variants/$(VARIANT).cpp
-$(OUT)/simde_backend.o: FLAGS += -DVARIANT_NAME='"$(VARIANT)"' -DVARIANT_KERNELS=$(VARIANT)_kernels
-$(OUT)/$(VARIANT).o: FLAGS += -O1 -DKVSTORE_EMULATED -include simde_gaps.h
+$(OUT)/$(VARIANT).o: FLAGS += -O1 -DKVSTORE_EMULATED -D$(VARIANT)_kernels=emulated_kernels -include simde_gaps.h
 endif
 
 OBJECTS := $(patsubst %.cpp,$(OUT)/%.o,$(notdir $(VARIANTS) $(SOURCES)))

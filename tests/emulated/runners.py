@@ -49,7 +49,7 @@ def build(kind):
 @dataclass(frozen=True)
 class Remote(Backend):
     kind: str = ""  # Which runner the Makefile builds.
-    variant: str = ""
+    variant: str = "portable"
 
     @contextlib.contextmanager
     def active(self):
@@ -63,9 +63,9 @@ class Remote(Backend):
 
 def emulated():
     """Every variant that this CPU cannot run."""
-    backends = [Remote(f"simde-{name}", kind=f"simde-{name}", variant=name) for name in X86_VARIANTS]
-    backends.append(Remote("qemu-neon", kind="neon", variant="neon"))
-    return [backend for backend in backends if backend.variant not in _C.variants()]
+    native = _C.variants()
+    simde = [Remote(f"simde-{name}", kind=f"simde-{name}") for name in X86_VARIANTS if name not in native]
+    return simde if "neon" in native else [*simde, Remote("qemu-neon", kind="neon", variant="neon")]
 
 
 def sanitized():
