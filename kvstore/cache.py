@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 from . import _C, saved_sequence
 from .files import FilePath, read_file, write_file
 from .history import Importance
+from .ops import call
 from .options import AttendOptions, as_float32, operator_arguments, scoring_arguments
 from .paged import PagedStore
 from .retrieval import Request, Retrieval
@@ -23,6 +24,13 @@ with torch.inference_mode(False):
 
 class KVCache(PagedStore):
     """A paged KV cache for layers of one shape, retention and device. One thread uses it at a time."""
+
+    def __new__(cls, *args: Any, **options: Any) -> "KVCache":
+        if cls is KVCache and options.get("offload") is not None and str(options.get("device", "cpu")) != "cpu":
+            from .offload import OffloadedKVCache  # a subclass, so that other caches pay nothing for it
+
+            return super().__new__(OffloadedKVCache)
+        return super().__new__(cls)
 
     @overload
     def attend(
@@ -94,7 +102,8 @@ class KVCache(PagedStore):
             raise ValueError("visible cannot be given to observe, which weighs every key")
         with torch.no_grad():
             lse = self._attend(layer, step, q, arguments)[1]
-            mass = torch.ops.kvstore._mass.default(
+            mass = call(
+                torch.ops.kvstore._mass.default,
                 q,
                 self.storage(layer).k_pool,
                 lse,
@@ -150,7 +159,8 @@ class KVCache(PagedStore):
             )
         self._sequences.require_kept(sequence, 0, sequence.length)
         step = self.view([sequence.id], [0])
-        return torch.ops.kvstore._anchors.default(
+        return call(
+            torch.ops.kvstore._anchors.default,
             storage.k_pool,
             storage.summaries,
             step.block_table[:, : len(sequence.blocks)],
@@ -256,7 +266,8 @@ class KVCache(PagedStore):
         self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         storage = self._pool.storage[layer]
-        return torch.ops.kvstore.attend.default(
+        return call(
+            torch.ops.kvstore.attend.default,
             q,
             storage.k_pool,
             storage.v_pool,

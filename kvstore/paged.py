@@ -1,14 +1,18 @@
 """The part of KVCache that stores tokens: sequences, steps, writing and reading back."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import _C
+from .disk import DiskPool
 from .errors import checked_bool, checked_int, checked_tensor
 from .formats import FLOAT_DTYPES, KVDtype, Layout, parse_kv_dtype
+from .ops import call
 from .pool import Pool, Storage
 from .retrieval import Retrieval
 from .sequences import Sequence, Sequences
@@ -53,6 +57,7 @@ class PagedStore:
         window: int | None = None,
         sink_tokens: int = 0,
         sparse: Sparse | None = None,
+        offload: str | os.PathLike[str] | None = None,
     ) -> None:
         self.num_layers = checked_int("num_layers", num_layers, 1, 2**16)
         self.num_kv_heads = checked_int("num_kv_heads", num_kv_heads, 1, 2**16)
@@ -82,7 +87,8 @@ class PagedStore:
             _C.summary_bytes(sparse._selector, sparse.anchors, self.head_dim, self.block_size) if sparse else 0
         )
         max_blocks = None if self.max_tokens is None else -(-self.max_tokens // self.block_size)
-        self._pool = Pool(self.num_layers, self.num_kv_heads, self.block_size, layouts, summary_bytes, max_blocks)
+        shape = self.num_layers, self.num_kv_heads, self.block_size, layouts, summary_bytes, max_blocks
+        self._pool = Pool(*shape) if offload in (None, "cpu") else DiskPool(*shape, _checked_directory(offload))
         self._sequences = Sequences(self._pool, max_blocks, self.window, self.sink_tokens)
         self._retrieval = (
             Retrieval(sparse, self.num_kv_heads, self.block_size, self.formats[0], self.device) if sparse else None
@@ -198,6 +204,7 @@ class PagedStore:
         step = Step(self._sequences, rows, self.device, writes, shape)
         if self._retrieval:
             step._sparse = self._retrieval.sparse_rows(step, self._retrieval.sparse)
+            self._pool.expect_reads(step._sparse is not None, self._retrieval.sparse.dense_layers)
         return step
 
     def _check_step(self, step: Step, name: str, tokens: Any) -> None:
@@ -271,7 +278,8 @@ class PagedStore:
             more.update(released_blocks=step.released_blocks, sink_blocks=self._sequences.sink_blocks)
         if starts is not None or not self._holds_first_key:
             more.update(starts=starts, holds_first_key=self._holds_first_key)
-        torch.ops.kvstore.update.default(
+        call(
+            torch.ops.kvstore.update.default,
             storage.k_pool,
             storage.v_pool,
             k,
@@ -295,7 +303,8 @@ class PagedStore:
             raise TypeError(f"dtype is {dtype!r}, but must be a torch float type")
         self._sequences.require_kept(sequence, start, stop)
         step = self.view([sequence.id], [0])
-        k, v = torch.ops.kvstore.get.default(
+        k, v = call(
+            torch.ops.kvstore.get.default,
             storage.k_pool,
             storage.v_pool,
             step.block_table,
@@ -310,6 +319,14 @@ class PagedStore:
             self._sequences.sink_blocks,
         )
         return k.to(dtype), (k[..., : self.v_head_dim].clone() if self.v_from_k else v).to(dtype)
+
+
+def _checked_directory(offload: Any) -> Path:
+    if not isinstance(offload, (str, os.PathLike)):
+        raise TypeError(f"offload is {offload!r}, but must be None, 'cpu' or the path of a directory")
+    if not os.path.isdir(offload):
+        raise ValueError(f"offload is {offload!r}, but must be None, 'cpu' or a directory that exists")
+    return Path(offload).absolute()
 
 
 def _checked_device(device: Any) -> torch.device:

@@ -34,13 +34,15 @@ class Pool:
         layouts: list[Layout],
         summary_bytes: int,
         max_blocks: int | None,
+        *,
+        memory: Memory | None = None,
     ) -> None:
         """`layouts` is that of the keys, then that of the values unless they are part of the keys."""
         self.heads, self.block_size, self.layouts = heads, block_size, layouts
         self._head_bytes = [layout.head_bytes(block_size) for layout in layouts] + [summary_bytes] * bool(summary_bytes)
         self.block_bytes = layers * heads * sum(self._head_bytes)
         self._grows = max_blocks is None
-        self._memory: Memory = HostMemory([heads * size for size in self._head_bytes] * layers, max_blocks)
+        self._memory: Memory = memory or HostMemory([heads * size for size in self._head_bytes] * layers, max_blocks)
         self.blocks = 0
         self.parts: list[list[torch.Tensor]] = []  # for each layer: keys, values, summaries as [blocks, heads, bytes]
         self.storage: list[Storage] = []
@@ -49,6 +51,13 @@ class Pool:
     def reserve(self, blocks: int) -> None:
         if blocks > self.blocks:
             self._resize(max(blocks, 2 * self.blocks), blocks)
+
+    def expect_reads(self, scattered: bool, first_layer: int) -> None:
+        """Say whether the next step retrieves single keys from `first_layer` on. It matters to a pool on disk."""
+
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Return a tensor on the host that may be as large as the pool."""
+        return torch.empty(shape, dtype=dtype, device="cpu")
 
     def _resize(self, wanted: int, needed: int) -> None:
         count = len(self._head_bytes)
@@ -93,7 +102,7 @@ class Pool:
                 for start, stop in runs:
                     part[start:stop].zero_()
 
-    def clear_after(self, block: int, length: int) -> None:
+    def clear_after(self, block: int, length: int, holds_first_key: bool) -> None:
         """Clear what follows the last of a sequence's `length` tokens in `block`."""
         slot = length % self.block_size
         for index, layout in enumerate(self.layouts):
@@ -101,7 +110,7 @@ class Pool:
             spans = [(slot * layout.row_bytes, rows_end)]
             if layout.header_bytes:
                 spans.append((rows_end - (-slot // HEADER_TOKENS) * layout.header_bytes, self._head_bytes[index]))
-                if length == 1:  # the first centre is made from the second key
+                if length == 1 and holds_first_key:  # the first centre is made from the second key
                     spans.append((rows_end, rows_end + layout.header_bytes // 2))
             for layer in self.parts:
                 for start, stop in spans:

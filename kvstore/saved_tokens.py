@@ -49,7 +49,7 @@ def gather_tokens(pool: Pool, blocks: Sequence[int], tokens: int, key_zero: bool
     flat = {}
     for name, field in fields.items():
         shape = flat_shape(pool, field, tokens if key_zero or not field.first_only else 0)
-        flat[name] = torch.empty(shape, dtype=field.dtype, device="cpu")
+        flat[name] = pool.scratch(shape, field.dtype)
         for stored, entries in _matching_views(pool, field, blocks, flat[name]):
             entries.copy_(stored)
     if "centres" in flat and tokens % HEADER_TOKENS:

@@ -21,6 +21,7 @@ class Sequence:
     hole_start: int | None = None  # the sink blocks lack their tokens from here on: it was saved with smaller blocks
     stale_tail: bool = False  # the last block may hold tokens past `length`
     version: int = 0
+    holds_first_key: bool = True  # False for a later shard of a sequence, whose key 0 is no attention sink
 
 
 class Sequences:
@@ -71,7 +72,7 @@ class Sequences:
         behind = (sequence.length - self.window + 1 - ROLLBACK_TOKENS) // self.block_size
         return max(behind - self.sink_blocks - sequence.released, 0)
 
-    def extend(self, growth: list[tuple[Sequence, int]]) -> None:
+    def extend(self, growth: list[tuple[Sequence, int]], check_only: bool = False) -> None:
         """Give each sequence that many more slots, which hold zeros and are its own. All or nothing."""
         plan = []
         leaving: Counter[int] = Counter()  # users that blocks are about to lose
@@ -93,6 +94,8 @@ class Sequences:
             plan.append((sequence, count, expired, copies, added))
         if needed:
             self._require_room(needed, sum(lost == self.allocator.users(block) for block, lost in leaving.items()))
+        if check_only:
+            return
 
         for sequence, _, expired, _, _ in plan:
             if expired:
@@ -103,7 +106,7 @@ class Sequences:
         used_before: list[int] = []
         for sequence, count, _, _, added in plan:
             if count and sequence.stale_tail:
-                self.pool.clear_after(sequence.blocks[-1], sequence.length)
+                self.pool.clear_after(sequence.blocks[-1], sequence.length, sequence.holds_first_key)
                 sequence.stale_tail = False
             if added:
                 blocks, recycled = self.allocator.take(added)
@@ -142,15 +145,17 @@ class Sequences:
         block = token // self.block_size
         return block if block < self.sink_blocks else block - sequence.released
 
-    def unshare(self, sequence: Sequence, start: int, stop: int) -> None:
-        """Make the blocks of these tokens the sequence's own."""
+    def unshare(self, sequence: Sequence, start: int, stop: int, check_only: bool = False) -> bool:
+        """Make the blocks of these tokens the sequence's own. Return whether any was shared."""
         self.require_kept(sequence, start, stop)
         if start == stop:
-            return
+            return False
         columns = range(self.column_of(sequence, start), self.column_of(sequence, stop - 1) + 1)
         shared = [(sequence, column) for column in columns if self.allocator.users(sequence.blocks[column]) > 1]
         self._require_room(len(shared))
-        self._copy_blocks(shared)
+        if not check_only:
+            self._copy_blocks(shared)
+        return bool(shared)
 
     def _prefix(self, sequence: Sequence, length: Any) -> tuple[int, int, int]:
         """Return the length, the number of table columns and the released blocks of a prefix that can go on."""
@@ -172,6 +177,7 @@ class Sequences:
         child.stale_tail = length % self.block_size != 0 and (parent.stale_tail or length < parent.length)
         if parent.hole_start is not None and length > parent.hole_start:
             child.hole_start = parent.hole_start
+        child.holds_first_key = parent.holds_first_key
         self.allocator.share(child.blocks)
         self._changed(parent)
         return child
