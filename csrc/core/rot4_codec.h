@@ -15,13 +15,14 @@ constexpr int kRot4Candidates = 16;
 
 /// The eight positive grid points, one a byte: the Lloyd-Max quantizer of a normal variable, stretched to 127.
 KVSTORE_INLINE constexpr int rot4_step(int index) {
-  return static_cast<int>((0x7f604b3a2c1f1206ull >> (8 * index)) & 0xff);
+  return static_cast<int>(((index < 4 ? 0x2c1f1206u : 0x7f604b3au) >> (8 * (index & 3))) & 0xff);
 }
 constexpr float kRot4StepsPerSigma = 46.5f;
 
 /// The unsigned level of a code. Code 0 has level 0, which table look-ups rely on.
 KVSTORE_INLINE constexpr int rot4_level(int code) {
-  return zero_level(Format::kRot4Keys) + (code < 8 ? -rot4_step(7 - code) : rot4_step(code - 8));
+  const int step = rot4_step(code < 8 ? 7 - code : code - 8);
+  return zero_level(Format::kRot4Keys) + (code < 8 ? -step : step);
 }
 
 /// The boundary between grid points `index - 1` and `index`.
@@ -29,14 +30,11 @@ KVSTORE_INLINE constexpr float rot4_boundary(int index) {
   return 0.5f * static_cast<float>(rot4_step(index - 1) + rot4_step(index));
 }
 
-template <int kIndex = 7>
 KVSTORE_INLINE float nearest_rot4_step(float size) {
-  if constexpr (kIndex == 0) {
-    return static_cast<float>(rot4_step(0));
-  } else {
-    const float below = nearest_rot4_step<kIndex - 1>(size);
-    return size > rot4_boundary(kIndex) ? static_cast<float>(rot4_step(kIndex)) : below;
-  }
+  int32_t step = rot4_step(0);
+  for (int i = 1; i < 8; ++i)
+    step += -static_cast<int32_t>(size > rot4_boundary(i)) & (rot4_step(i) - rot4_step(i - 1));
+  return static_cast<float>(step);
 }
 
 KVSTORE_INLINE void encode_rot4_group(const float* x, const RowLayout& layout, int group, uint8_t* row) {
@@ -68,7 +66,7 @@ KVSTORE_INLINE void encode_rot4_group(const float* x, const RowLayout& layout, i
   for (int c = 0; c < kGroup; ++c) {
     const float size = magnitude(x[c]) * unit * stretch[best];
     int32_t index = 0;
-    for (int i = 1; i < 8; ++i) index += size > rot4_boundary(i) ? 1 : 0;
+    for (int i = 1; i < 8; ++i) index += static_cast<int32_t>(size > rot4_boundary(i));
     codes[c] = x[c] < 0.0f ? 7 - index : 8 + index;
   }
   pack_codes<4>(codes, layout, group, row);

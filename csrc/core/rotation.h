@@ -40,6 +40,7 @@ KVSTORE_INLINE void hadamard(float* x, int channels) {
   for (float* group = x; group < x + channels; group += kGroup) {
     for (int pass = 0; pass < 5; ++pass) {
       float next[kGroup];
+      KVSTORE_VECTORIZE
       for (int c = 0; c < kGroup / 2; ++c) {
         next[c] = group[2 * c] + group[2 * c + 1];
         next[c + kGroup / 2] = group[2 * c] - group[2 * c + 1];

@@ -27,8 +27,7 @@ void for_scored_tiles(const Queries& queries, const KeySource& source, Passes& p
   Scorer scorer(queries, precise);
   const Buffer<float> scores(int64_t{queries.rows} * kTile);
   std::fill_n(scores.data(), queries.rows * kTile, 0.0f);
-  Lookahead ahead(k_pool.layout.bytes + k_pool.layout.header_bytes / 2 +
-                  (v_pool != nullptr ? v_pool->layout.bytes : 0));
+  Lookahead ahead;
   KeyWalk walk(source);
   const auto find_next = [&](Tile& tile) {
     do walk.next(tile.keys);
@@ -86,7 +85,7 @@ class Attention {
     std::fill_n(totals, int64_t{rows} * width_, 0.0f);
     Passes passes(queries, params_.relative_values.given);
     OnlineSoftmax softmax(rows);
-    ValueAdder values(params_.v_pool, stored_channels_, rows, params_.q.dtype == Dtype::kBf16 && !params_.precise);
+    ValueAdder values(params_, stored_channels_, rows);
     for_scored_tiles(queries, task.keys, passes, params_.precise, params_.latent ? nullptr : &params_.v_pool,
                      [&](const Tile& tile, int first_row, float* scores, Lookahead& ahead) {
                        for (int row = first_row; row < rows; ++row)

@@ -11,7 +11,7 @@
 #include <cfloat>
 #include <cmath>
 #include <functional>
-#include <numeric>
+#include <memory>
 #include <optional>
 #include <type_traits>
 #include <utility>

@@ -3,15 +3,14 @@
 
 #include "cpu/passes.h"
 #include "cpu/sketch_scores.h"
-#include "cpu/softmax.h"
 
 namespace kvstore::cpu {
 namespace {
 
 /// What a scan found for one query head.
 struct Found {
-  std::vector<Candidate> candidates;  // in the order of their items
-  SoftmaxState mass;                  // estimated, of all the open keys; kept only under top_p
+  Candidates candidates;
+  SoftmaxState mass;  // estimated, of all the open keys; kept only under top_p
 };
 
 /// The keys that a scan may propose: allowed, and not yet taken.
@@ -23,59 +22,85 @@ struct OpenKeys {
   int64_t count(KeyRange keys) const { return allowed.count_without(taken, keys); }
 };
 
-class KeyScan {
+__attribute__((noinline)) inline const float* block_anchors(const Summaries& summaries, const StoredHead& stored,
+                                                            KeyRange keys, const Floats<3>& importance,
+                                                            float* scratch) {
+  return current_anchors(summaries, stored, keys, importance, scratch);
+}
+
+/// Keys are scanned in chunks of kRunTokens, which start at its multiples and so hold whole blocks.
+class Scan {
  public:
-  KeyScan(const SelectParams& params, const QueryBlock& block, OpenKeys open, int64_t limit)
+  /// Keys from `limit` on are not looked at.
+  Scan(const SelectParams& params, const QueryBlock& block, OpenKeys open, int64_t limit)
       : params_(params),
         queries_(params, block),
-        scorer_(queries_, params.summaries, limit),
+        stored_(queries_.stored(params.k_pool)),
         open_(open),
-        limit_(limit) {}
-
-  /// Keeps the keys of `span`, whose start is a multiple of kTile, that score above their row's threshold.
-  void scan(KeyRange span, const float* thresholds, Found* found) const {
-    OnlineSoftmax softmax(queries_.rows);
-    for_tiles(span, kTile, [&](int64_t first, uint64_t open, int row, float* scores) {
-      uint64_t above = 0;
-      KVSTORE_UNROLL
-      for (int t = 0; t < kTile; t += kLanes)
-        above |= uint64_t{lanes_above(load(scores + t), splat(thresholds[row]))} << t;
-      for (above &= open; above != 0; above &= above - 1) {
-        const int t = __builtin_ctzll(above);
-        found[row].candidates.push_back({scores[t], static_cast<int32_t>(first + t)});
-      }
-      if (params_.top_p == 0.0f) return;
-      for (uint64_t closed = ~open; closed != 0; closed &= closed - 1) scores[__builtin_ctzll(closed)] = -kInfinity;
-      softmax.fold(row, scores, nullptr, 0);
-    });
-    for (int row = 0; row < queries_.rows; ++row) found[row].mass = softmax.state(row);
+        limit_(limit),
+        thresholds_(block.heads, -kInfinity) {
+    if (params.summaries.selector == Selector::kSketch) sketches_.emplace(queries_, params.summaries, limit);
   }
 
-  /// Estimates for each row the score that about `wanted` of the `open_count` keys exceed, from some of the tiles.
-  void estimate_thresholds(KeyRange span, int64_t open_count, int64_t wanted, float* thresholds) const {
+  int first_head() const { return queries_.block.first_head; }
+  /// Whether some of a row's open keys are kept from its candidates.
+  bool is_cut_short(int row) const { return thresholds_[row] != -kInfinity; }
+  /// The floats of scratch that `scan` needs.
+  int scratch_size() const { return sketches_ ? queries_.rows * kTile : params_.summaries.anchors * queries_.channels; }
+
+  /// From now on keeps about the `wanted` best of each row's `open_count` keys, going by a sample of `span`.
+  void estimate_thresholds(KeyRange span, int64_t open_count, int64_t wanted) {
     // How many sampled keys lie above a threshold. More make it surer, and cost a larger sample.
-    constexpr int64_t kSampleRank = 128;
-    std::fill_n(thresholds, queries_.rows, -kInfinity);
+    constexpr int64_t kSampleRank = 64;
+    std::fill(thresholds_.begin(), thresholds_.end(), -kInfinity);
     const int64_t every = lesser(wanted / kSampleRank, span.size() / (16 * kTile));
-    if (2 * wanted > open_count || every < 4) return;
+    if (!sketches_ || 2 * wanted > open_count || every < 4) return;
     const auto rank = static_cast<size_t>(wanted / every);
     std::vector<std::vector<float>> best(queries_.rows);
-    for_tiles({span.begin + every / 2 * kTile, span.end}, every * kTile,
-              [&](int64_t, uint64_t open, int row, const float* scores) {
-                std::vector<float>& kept = best[row];
-                uint64_t above = 0;
-                for (int t = 0; t < kTile; t += kLanes)
-                  above |= uint64_t{lanes_above(load(scores + t), splat(thresholds[row]))} << t;
-                for (above &= open; above != 0; above &= above - 1) kept.push_back(scores[__builtin_ctzll(above)]);
-                if (kept.size() >= 3 * rank) thresholds[row] = keep_best(kept, rank);
-              });
+    const Buffer<float> scores(scratch_size());
+    Passes passes(queries_);
+    Lookahead ahead;
+    for (int64_t first = span.begin + every / 2 * kTile; first < span.end; first += every * kTile) {
+      ahead.clear();
+      list_summaries({first + every * kTile, first + (every + 1) * kTile}, ahead);
+      ahead.seal();
+      ahead.finish();
+      Pacer idle = ahead.pace(0.0f, 1);
+      const uint64_t open = score_tile(first, passes, scores.data(), idle);
+      for (int row = 0; row < queries_.rows && open != 0; ++row) {
+        for (uint64_t keys = open & above_threshold(row, scores.data()); keys != 0; keys &= keys - 1) {
+          best[row].push_back(scores[row * kTile + __builtin_ctzll(keys)]);
+        }
+        if (best[row].size() >= 3 * rank) thresholds_[row] = keep_best(best[row], rank);
+      }
+    }
     for (int row = 0; row < queries_.rows; ++row) {
-      if (best[row].size() >= rank) thresholds[row] = keep_best(best[row], rank);
+      if (best[row].size() >= rank) thresholds_[row] = keep_best(best[row], rank);
     }
   }
 
+  /// Lists the memory that scanning `keys`, which start a summary, will read.
+  void list_summaries(KeyRange keys, Lookahead& ahead) const {
+    const Summaries& summaries = params_.summaries;
+    const int64_t each = summaries.keys_each(params_.paging.block_size);
+    const int bytes = summaries.selector == Selector::kImportant
+                          ? kSummaryCountBytes
+                          : lesser(summaries.bytes_each(queries_.channels), kMostFetchedBytes);
+    for (int64_t key = keys.begin; key < lesser(keys.end, limit_); key += each) {
+      if (open_.allowed.holds(key)) ahead.add(summaries.of(stored_, key), bytes);
+    }
+  }
+
+  /// Adds one chunk's candidates to `found`, which has an entry for each row.
+  void scan(int64_t chunk, Found* found, float* scratch, Lookahead& ahead) const {
+    const KeyRange keys{chunk, lesser(chunk + kRunTokens, limit_)};
+    if (keys.size() == 0) return;
+    if (sketches_) return scan_keys(keys, found, scratch, ahead);
+    scan_blocks(keys, found, scratch, ahead);
+  }
+
  private:
-  static constexpr int kTilesAhead = 2;
+  static constexpr int kMostFetchedBytes = 16384;  // of one summary, so that a chunk's fit a Lookahead
 
   /// Drops all but the `count` largest scores and returns the least of those.
   static float keep_best(std::vector<float>& scores, size_t count) {
@@ -84,72 +109,134 @@ class KeyScan {
     return scores.back();
   }
 
-  /// Calls `run(first key, open keys, row, its scores)` for a tile in every `stride` keys.
-  template <class Run>
-  void for_tiles(KeyRange span, int64_t stride, const Run& run) const {
-    Passes passes(queries_);
-    const Buffer<float> scores(queries_.rows * kTile);
-    std::fill_n(scores.data(), queries_.rows * kTile, 0.0f);
-    KeyTile tile;
-    for (int64_t first = span.begin; first < span.end; first += stride) {
-      const int64_t later = first + kTilesAhead * stride;
-      if (later < span.end) scorer_.fetch(later, open_.word(later));
-      const uint64_t open = open_.word(first);
-      if (open == 0) continue;
-      scorer_.score(first, open, scores.data());
+  /// Returns the tile's open keys. Only their scores mean anything.
+  KVSTORE_INLINE uint64_t score_tile(int64_t first, Passes& passes, float* scores, Pacer& pacer) const {
+    const uint64_t open = open_.word(first);
+    if (open == 0) return 0;
+    sketches_->score(first, open, scores, pacer);
+    if (passes.modifies()) {
+      KeyTile tile;
       tile.set_range(first, static_cast<int>(lesser<int64_t>(kTile, limit_ - first)));
-      passes.apply(tile, 0, scores.data());
-      for (int row = 0; row < queries_.rows; ++row) run(first, open, row, &scores[row * kTile]);
+      passes.apply(tile, 0, scores);
+    }
+    return open;
+  }
+
+  KVSTORE_INLINE uint64_t above_threshold(int row, const float* scores) const {
+    uint64_t above = 0;
+    KVSTORE_UNROLL
+    for (int t = 0; t < kTile; t += kLanes)
+      above |= uint64_t{lanes_above(load(scores + row * kTile + t), splat(thresholds_[row]))} << t;
+    return above;
+  }
+
+  void scan_keys(KeyRange keys, Found* found, float* scores, Lookahead& ahead) const {
+    Passes passes(queries_);
+    Pacer pacer = ahead.pace(1.0f, kRunTokens / kTile * sketches_->pacer_steps());
+    for (int row = 0; row < queries_.rows; ++row) found[row].candidates.make_room(kRunTokens + kTakenBlindly);
+    for (int64_t first = keys.begin; first < keys.end; first += kTile) {
+      const uint64_t open = score_tile(first, passes, scores, pacer);
+      for (int row = 0; row < queries_.rows && open != 0; ++row) {
+        keep(open & above_threshold(row, scores), first, scores + row * kTile, found[row].candidates);
+        if (params_.top_p != 0.0f) found[row].mass.merge(mass_of(open, scores + row * kTile));
+      }
+    }
+  }
+
+  /// A tile rarely has more candidates than this. Writing that many whether or not they exist spares a branch that
+  /// could not be predicted.
+  static constexpr int kTakenBlindly = 4;
+
+  KVSTORE_INLINE static void keep(uint64_t keys, int64_t first, const float* scores, Candidates& candidates) {
+    Candidate* out = candidates.end();
+    candidates.grow(__builtin_popcountll(keys));
+    do {
+      KVSTORE_UNROLL
+      for (int i = 0; i < kTakenBlindly; ++i, keys &= keys - 1) {
+        const int t = __builtin_ctzll(keys | uint64_t{1} << 63);
+        *out++ = {scores[t], static_cast<int32_t>(first + t)};
+      }
+    } while (keys != 0);
+  }
+
+  static SoftmaxState mass_of(uint64_t open, float* scores) {
+    for (uint64_t closed = ~open; closed != 0; closed &= closed - 1) scores[__builtin_ctzll(closed)] = -kInfinity;
+    Vec top = splat(-kInfinity);
+    for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
+    const float max = largest_of(top);
+    if (max == -kInfinity) return {};
+    Vec sum{};
+    for (int t = 0; t < kTile; t += kLanes) sum += exponential(load(scores + t) - max);
+    return {max, sum_of(sum)};
+  }
+
+  /// Scores every block that has an open key.
+  void scan_blocks(KeyRange chunk, Found* found, float* scratch, Lookahead& ahead) const {
+    const int channels = queries_.channels;
+    const int64_t block_size = params_.paging.block_size;
+    const float scale = params_.scoring.scale;
+    Pacer pacer = ahead.pace(1.0f, static_cast<int>(kRunTokens / block_size) * queries_.rows * channels / kLanes);
+    for (int64_t first = chunk.begin; first < chunk.end; first += block_size) {
+      const KeyRange keys = chunk.overlap({first, first + block_size});
+      const int64_t count = open_.count(keys);
+      if (count == 0) continue;
+      const float* anchors = block_anchors(params_.summaries, stored_, keys, params_.importance, scratch);
+      for (int row = 0; row < queries_.rows; ++row) {
+        Vec sum{};
+        for (int c = 0; c < channels; c += kLanes) {
+          pacer.step();
+          const Vec query = load(queries_.row(row) + c) * (scale < 0.0f ? -1.0f : 1.0f);
+          Vec best = query * load(anchors + c);
+          for (int a = 1; a < params_.summaries.anchors; ++a)
+            best = larger(query * load(anchors + a * channels + c), best);
+          sum += best;
+        }
+        const float score = sum_of(sum) * magnitude(scale);
+        if (!(score > -kInfinity)) continue;
+        found[row].candidates.add({score, static_cast<int32_t>(params_.paging.block_of(first))});
+        if (params_.top_p != 0.0f) found[row].mass.merge({score, static_cast<float>(count)});
+      }
     }
   }
 
   const SelectParams& params_;
   Queries queries_;
-  SketchScorer scorer_;
+  StoredHead stored_;
   OpenKeys open_;
   int64_t limit_;
+  std::vector<float> thresholds_;
+  std::optional<SketchScorer> sketches_;
 };
 
-__attribute__((noinline)) inline const float* block_anchors(const Summaries& summaries, const StoredHead& stored,
-                                                            KeyRange keys, const Floats<3>& importance,
-                                                            float* scratch) {
-  return current_anchors(summaries, stored, keys, importance, scratch);
-}
-
-/// Scores every block of `span`, whose start is a block's, that has an open key. Keys from `limit` on are not seen.
-inline void scan_blocks(const SelectParams& params, const QueryBlock& block, OpenKeys open, KeyRange span,
-                        int64_t limit, Found* found) {
-  const Queries queries(params, block);
-  const StoredHead stored = queries.stored(params.k_pool);
-  const int channels = queries.channels;
-  const int anchor_count = params.summaries.anchors;
-  const int64_t block_size = params.paging.block_size;
-  const Buffer<float> scratch(anchor_count * channels);
-  for (int64_t first = span.begin; first < span.end; first += block_size) {
-    const KeyRange keys{first, lesser(first + block_size, limit)};
-    const int64_t count = open.count(keys);
-    if (count == 0) continue;
-    const int64_t later = first + 2 * block_size;
-    if (later < span.end && open.allowed.holds(later) && params.summaries.selector != Selector::kImportant) {
-      const uint8_t* summary = params.summaries.of(stored, later);
-      for (int at = 0; at < params.summaries.bytes_each(channels); at += kLineBytes)
-        __builtin_prefetch(summary + at, 0, 2);
-    }
-    const float* anchors = block_anchors(params.summaries, stored, keys, params.importance, scratch.data());
-    for (int row = 0; row < queries.rows; ++row) {
-      Vec sum{};
-      for (int c = 0; c < channels; c += kLanes) {
-        const Vec query = load(queries.row(row) + c) * (params.scoring.scale < 0.0f ? -1.0f : 1.0f);
-        Vec best = query * load(anchors + c);
-        for (int a = 1; a < anchor_count; ++a) best = larger(query * load(anchors + a * channels + c), best);
-        sum += best;
+/// Runs `scans` over `keys` and returns what they found, [spans, heads] for the `heads` from `first_head` on.
+///
+/// The scans take turns at each chunk. One block's summaries lie together, so memory is then read in long streams.
+inline std::vector<Found> run_scans(const std::vector<const Scan*>& scans, KeyRange keys, int first_head, int heads,
+                                    int threads) {
+  // A span is one task. The cuts depend on the length alone, so sums of mass do not depend on the thread count.
+  constexpr int64_t kMostSpans = 32;
+  const int64_t span_keys = round_up<int64_t>(ceil_div(keys.size(), kMostSpans), 16 * kRunTokens);
+  const int64_t spans = ceil_div(keys.size(), span_keys);
+  std::vector<Found> found(spans * heads);
+  parallel_for(spans, threads, [&](int64_t span) {
+    const int64_t begin = keys.begin + span * span_keys;
+    const int64_t end = lesser(begin + span_keys, keys.end);
+    const Buffer<float> scratch(scans[0]->scratch_size());
+    std::fill_n(scratch.data(), scans[0]->scratch_size(), 0.0f);
+    Lookahead ahead;
+    for (int64_t chunk = begin; chunk < end; chunk += kRunTokens) {
+      for (size_t index = 0; index < scans.size(); ++index) {
+        const int64_t next_chunk = index + 1 < scans.size() ? chunk : chunk + kRunTokens;
+        ahead.clear();
+        scans[(index + 1) % scans.size()]->list_summaries({next_chunk, lesser(next_chunk + kRunTokens, end)}, ahead);
+        ahead.seal();
+        scans[index]->scan(chunk, &found[span * heads + scans[index]->first_head() - first_head], scratch.data(),
+                           ahead);
+        ahead.finish();
       }
-      const float score = sum_of(sum) * magnitude(params.scoring.scale);
-      if (!(score > -kInfinity)) continue;
-      found[row].candidates.push_back({score, static_cast<int32_t>(first / block_size)});
-      if (params.top_p != 0.0f) found[row].mass.merge({score, static_cast<float>(count)});
     }
-  }
+  });
+  return found;
 }
 
 inline void anchors(const AnchorParams& params) {

@@ -50,22 +50,30 @@ KVSTORE_INLINE Vec load_floats(const uint8_t* row, int64_t channel) {
   return kFormat == Format::kF16 ? load_f16(row + 2 * channel) : load_bf16(row + 2 * channel);
 }
 
+/// A word of 16-bit integers holds this channel of a group and the one two further, as masking its bytes leaves them.
+KVSTORE_INLINE constexpr int paired_channel(int word) { return word / 2 * 4 + word % 2; }
+
+/// Byte `index` of every 16 bits.
+KVSTORE_INLINE Words byte_of_halves(Words x, int index) {
+  using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
+  return index == 0 ? x & 0x00ff00ff : reinterpret_cast<Words>(reinterpret_cast<Halves>(x) >> 8);
+}
+
+/// Makes the compiler read row pointers where they are used. It would otherwise hoist more of them out of a loop
+/// than there are registers, and park them in vector registers.
+KVSTORE_INLINE const uint8_t* const* reloaded(const uint8_t* const* rows) {
+  asm volatile("" : "+r"(rows));
+  return rows;
+}
+
 struct CodeTables {
-  uint8_t rot4_levels[16];
-  float rot4_values[16];
-  float q4_0_values[16];
-  float q4_1_values[16];
+  uint8_t rot4_levels[32];
   int32_t fifth_bit_masks[kGroup];
 };
 
 constexpr CodeTables kCodeTables = [] {
   CodeTables tables{};
-  for (int code = 0; code < 16; ++code) {
-    tables.rot4_levels[code] = static_cast<uint8_t>(rot4_level(code));
-    tables.rot4_values[code] = static_cast<float>(rot4_level(code) - zero_level(Format::kRot4Values));
-    tables.q4_0_values[code] = static_cast<float>(code - zero_level(Format::kQ4_0));
-    tables.q4_1_values[code] = static_cast<float>(code);
-  }
+  for (int i = 0; i < 32; ++i) tables.rot4_levels[i] = static_cast<uint8_t>(rot4_level(i % 16));
   for (int c = 0; c < kGroup; ++c) tables.fifth_bit_masks[c] = static_cast<int32_t>(1u << fifth_bit(c));
   return tables;
 }();
@@ -73,8 +81,8 @@ constexpr CodeTables kCodeTables = [] {
 /// A tile's rows in one format, with their scales and minimums as floats.
 template <Format kFormat>
 struct TileCodec {
-  /// Bytes that one pair of vectors comes from, rounded up to cache lines.
-  static constexpr int kPairBytes = 2 * kLanes * (is_quantized(kFormat) ? 1 : element_bytes(dtype_of(kFormat)));
+  /// Four bits in the high half of a byte are masked and not shifted, which leaves them this much too large.
+  static constexpr int kHighFactor = code_bits(kFormat) == 4 && !is_rotated(kFormat) ? 16 : 1;
 
   const uint8_t* const* rows;
   RowLayout layout;
@@ -86,7 +94,7 @@ struct TileCodec {
       for (int t = 0; t < kTile; t += kLanes) {
         for (int first = 0; first < count; first += 8) {
           Words columns[4];
-          load_columns(rows + t, 2 * first, columns);
+          load_columns(reloaded(rows + t), 2 * first, columns);
           KVSTORE_UNROLL
           for (int i = 0; i < 4; ++i) {
             if (first + 2 * i >= count) break;
@@ -100,138 +108,91 @@ struct TileCodec {
     }
   }
 
-  /// The values of row `t` at `channel` and half a group further.
-  KVSTORE_INLINE void load_pair(int64_t t, int64_t group, int64_t lane, Vec& low, Vec& high) const {
-    const uint8_t* row = rows[t];
-    if constexpr (!is_quantized(kFormat)) {
-      low = load_floats<kFormat>(row, group * kGroup + lane);
-      high = load_floats<kFormat>(row, group * kGroup + lane + kGroup / 2);
+  KVSTORE_INLINE int64_t codes_at(int64_t group) const {
+    return layout.codes + group * (kFormat == Format::kQ8_0 ? 32 : 16);
+  }
+
+  /// What is added to `scale` times a level. NaN where the scale is.
+  KVSTORE_INLINE Vec minimums(int64_t group, int64_t t, Vec scale) const {
+    return has_minimum(kFormat) ? fma(scale, Vec{}, load(scales + (layout.groups + group) * kTile + t))
+                                : scale * static_cast<float>(-zero_level(kFormat));
+  }
+
+  /// The levels in the two halves of the low byte of every 16 bits, without fifth bits. See kHighFactor.
+  KVSTORE_INLINE static void split_codes(Words bytes, Words& low, Words& high) {
+    if constexpr (is_rotated(kFormat)) {
+      low = look_up_halves(kCodeTables.rot4_levels, bytes);
+      high = look_up_halves(kCodeTables.rot4_levels, shift_down(bytes, 4));
     } else {
-      const Vec scale = splat(scales[group * kTile + t]);
-      Vec minimum = scale * static_cast<float>(-zero_level(kFormat));
-      if constexpr (has_minimum(kFormat)) minimum = splat(scales[(layout.groups + group) * kTile + t]);
-      const uint8_t* codes = row + layout.codes + group * (kFormat == Format::kQ8_0 ? 32 : 16) + lane;
-      const Words bytes = load_bytes(codes);
-#ifdef KVSTORE_FLOAT_TABLES
-      if constexpr (code_bits(kFormat) == 4) {
-        const Vec table = has_minimum(kFormat)
-                              ? fma(load(kCodeTables.q4_1_values), scale, minimum)
-                              : scale * load(is_rotated(kFormat) ? kCodeTables.rot4_values : kCodeTables.q4_0_values);
-        low = look_up_floats(table, bytes);
-        high = look_up_floats(table, shift_down(bytes, 4));
-        return;
-      }
-#endif
-      Words levels[2] = {bytes & 15, shift_down(bytes, 4)};
-      for (int half = 0; half < 2; ++half) {
-        if constexpr (kFormat == Format::kQ8_0) levels[half] = load_bytes(codes + 16 * half);
-        if constexpr (is_rotated(kFormat)) levels[half] = look_up(load_table(kCodeTables.rot4_levels), levels[half]);
-        if constexpr (code_bits(kFormat) == 5) {
-          const Words fifth = read_as<int32_t>(row + layout.fifth_bits + 4 * group) &
-                              load(kCodeTables.fifth_bit_masks + 16 * half + lane);
-          levels[half] = fifth == 0 ? levels[half] : levels[half] | 16;
-        }
-      }
-      low = fma(to_floats(levels[0]), scale, minimum);
-      high = fma(to_floats(levels[1]), scale, minimum);
+      low = bytes & 0x000f000f;
+      high = kHighFactor == 16 ? bytes & 0x00f000f0 : shift_down(bytes, 4) & 0x000f000f;
     }
   }
 
-  /// One group's levels for the kLanes rows from `t` on, a row a lane. `levels[i]` has channels 4i to 4i + 3.
-  KVSTORE_INLINE void load_levels(int t, int group, Words (&levels)[8]) const {
-    Words columns[4];
-    load_columns(rows + t, layout.codes + group * (kFormat == Format::kQ8_0 ? 32 : 16), columns);
+  /// The levels of rows `t` and `other` as pairs of int16, from a group's channel `lane` on and half a group further.
+  KVSTORE_INLINE void load_channels(int64_t t, int64_t other, int64_t group, int64_t lane, Words (&levels)[2]) const {
+    const int64_t at = codes_at(group) + lane;
+    levels[0] = load_byte_pairs(rows[t] + at, rows[other] + at);
     if constexpr (kFormat == Format::kQ8_0) {
-      for (int i = 0; i < 4; ++i) levels[i] = columns[i];
-      load_columns(rows + t, layout.codes + group * 32 + 16, columns);
-      for (int i = 0; i < 4; ++i) levels[i + 4] = columns[i];
+      levels[1] = load_byte_pairs(rows[t] + at + 16, rows[other] + at + 16);
     } else {
-      for (int i = 0; i < 4; ++i) {
-        levels[i] = columns[i] & 0x0f0f0f0f;
-        levels[i + 4] = shift_down(columns[i], 4) & 0x0f0f0f0f;
+      split_codes(levels[0], levels[0], levels[1]);
+    }
+    for (int half = 0; half < 2 && code_bits(kFormat) == 5; ++half) {
+      const Words masks = load(kCodeTables.fifth_bit_masks + 16 * half + lane);
+      const int64_t word = layout.fifth_bits + 4 * group;
+      levels[half] = (read_as<int32_t>(rows[t] + word) & masks) == 0 ? levels[half] : levels[half] | 16;
+      levels[half] = (read_as<int32_t>(rows[other] + word) & masks) == 0 ? levels[half] : levels[half] | (16 << 16);
+    }
+  }
+
+  /// The values of row `t`, from a group's channel `lane` on and half a group further.
+  KVSTORE_INLINE void load_values(int64_t t, int64_t group, int64_t lane, Vec (&values)[2]) const {
+    if constexpr (is_quantized(kFormat)) {
+      const float scale = scales[group * kTile + t];
+      const float minimum = has_minimum(kFormat) ? scales[(layout.groups + group) * kTile + t]
+                                                 : scale * static_cast<float>(-zero_level(kFormat));
+      Words levels[2];
+      load_channels(t, t, group, lane, levels);
+      values[0] = fma(to_floats(levels[0] & 0xffff), splat(scale), splat(minimum));
+      values[1] = fma(to_floats(levels[1] & 0xffff), splat(scale / kHighFactor), splat(minimum));
+    } else {
+      for (int half = 0; half < 2; ++half)
+        values[half] = load_floats<kFormat>(rows[t], group * kGroup + half * kGroup / 2 + lane);
+    }
+  }
+
+  /// One group of the kLanes rows from some key on, still packed, a row a lane.
+  struct Columns {
+    Words codes[4];
+    Words more[4];  // the rest of 8-bit codes, or fifth bits
+
+    /// Levels as pairs of int16: `low` from `paired_channel(word)` on, for one of 8 words, and `high` half a group
+    /// further.
+    KVSTORE_INLINE void levels(int word, Words& low, Words& high) const {
+      if constexpr (kFormat == Format::kQ8_0) {
+        low = byte_of_halves(codes[word / 2], word % 2);
+        high = byte_of_halves(more[word / 2], word % 2);
+      } else {
+        split_codes(shift_down(codes[word / 2], 8 * (word % 2)), low, high);
+      }
+      if constexpr (code_bits(kFormat) == 5) {
+        const int bit = fifth_bit(paired_channel(word));
+        low |= (bit < 4 ? shift_up(more[0], 4 - bit) : shift_down(more[0], bit - 4)) & 0x00100010;
+        high |= shift_down(more[0], bit) & 0x00100010;
       }
     }
-    if constexpr (is_rotated(kFormat)) {
-      for (Words& level : levels) level = look_up(load_table(kCodeTables.rot4_levels), level);
-    }
-    if constexpr (code_bits(kFormat) == 5) {
-      load_columns(rows + t, layout.fifth_bits + 4 * group, columns);
-      KVSTORE_UNROLL
-      for (int i = 0; i < 8; ++i)
-        levels[i] |= (i < 4 ? shift_up(columns[0], 4 - i) : shift_down(columns[0], i - 4)) & 0x10101010;
-    }
+  };
+
+  KVSTORE_INLINE void load_group(int64_t t, int64_t group, Columns& out) const {
+    load_columns(reloaded(rows + t), codes_at(group), out.codes);
+    if constexpr (kFormat == Format::kQ8_0) load_columns(reloaded(rows + t), codes_at(group) + 16, out.more);
+    if constexpr (code_bits(kFormat) == 5) load_columns(reloaded(rows + t), layout.fifth_bits + 4 * group, out.more);
   }
 };
 
 /// How many rows of scales a TileCodec writes.
 KVSTORE_INLINE int scale_count(const RowLayout& layout) { return round_up(layout.fifth_bits / 2, 2); }
-
-/// A tile decoded to float32, for paths that use each row many times or must change it. `rot4` stays rotated.
-class DecodedTile {
- public:
-  DecodedTile(const Pool& pool, int channels)
-      : pool_(pool),
-        channels_(channels),
-        stride_(pool.layout.padded_channels() + kLineBytes / 4),
-        values_(kTile * stride_),
-        scales_(scale_count(pool.layout) * kTile) {}
-
-  float* row(int t) const { return &values_[t * stride_]; }
-  int stride() const { return stride_; }
-  /// As an f32 pool's rows.
-  const uint8_t* const* rows() const { return rows_; }
-
-  void decode(const TileRows& source, int count) {
-    for (int t = 0; t < kTile; ++t) rows_[t] = reinterpret_cast<const uint8_t*>(row(lesser(t, count - 1)));
-    if (!is_read_in_place(pool_)) return decode_unevenly(source, count);
-    with_format(pool_.format, [&](auto format) {
-      const TileCodec<format.value> codec{source.rows, pool_.layout, scales_.data()};
-      codec.unpack_scales();
-      const int groups = channels_ / kGroup;
-      for (int t = 0; t < count; ++t) {
-        float* out = row(t);
-        for (int group = 0; group < groups; ++group) {
-          for (int lane = 0; lane < kGroup / 2; lane += kLanes) {
-            Vec low;
-            Vec high;
-            codec.load_pair(t, group, lane, low, high);
-            store(out + group * kGroup + lane, low);
-            store(out + group * kGroup + lane + kGroup / 2, high);
-          }
-        }
-      }
-    });
-    for (int t = 0; t < count && pool_.format == Format::kRot4Keys; ++t) {
-      for (int c = 0; c < channels_; c += kLanes)
-        store(row(t) + c, load(row(t) + c) + load_f16(source.centres[t] + 2 * c));
-    }
-  }
-
- private:
-  /// Float rows that are not whole groups, or not contiguous.
-  void decode_unevenly(const TileRows& source, int count) const {
-    with_format(pool_.format, [&](auto format) {
-      if constexpr (!is_quantized(format.value)) {
-        constexpr Dtype kDtype = dtype_of(format.value);
-        const int whole = pool_.channel_bytes == element_bytes(kDtype) ? pool_.channels / kLanes * kLanes : 0;
-        for (int t = 0; t < count; ++t) {
-          float* out = row(t);
-          for (int c = 0; c < whole; c += kLanes) store(out + c, load_floats<format.value>(source.rows[t], c));
-          for (int c = whole; c < pool_.layout.padded_channels(); c += kLanes) store(out + c, Vec{});
-          for (int c = whole; c < pool_.channels; ++c)
-            out[c] = read_float(source.rows[t] + c * pool_.channel_bytes, kDtype);
-        }
-      }
-    });
-  }
-
-  const Pool& pool_;
-  int channels_;  // the leading ones that are wanted, in whole groups
-  int stride_;    // padded, as a power of two would put a column of rows in a few cache sets
-  Buffer<float> values_;
-  Buffer<float> scales_;
-  const uint8_t* rows_[kTile];
-};
 
 }  // namespace
 }  // namespace kvstore::cpu

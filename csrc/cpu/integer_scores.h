@@ -18,24 +18,33 @@ class IntegerScorer {
         rows_(rows),
         words_(int64_t{rows} * groups_ * kGroupWords),
         terms_(int64_t{rows} * groups_),
-        levels_(groups_ * kGroupWords * kTile),
+        levels_(rows > kFusedRows ? groups_ * kGroupWords * kTile : 0),
         scales_(scale_count(pool.layout) * kTile) {
-    for (int64_t group = 0; group < int64_t{rows} * groups_; ++group) quantize(queries + group * kGroup, group);
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t group = 0; group < groups_; ++group)
+        quantize(queries + (row * groups_ + group) * kGroup, group * rows + row);
+    }
   }
 
   /// Fills `scores` [rows, kTile] from `first_row` on, and fetches the next tile up to `share`.
   void score(const TileRows& tile, int count, int first_row, float* scores, Lookahead& ahead, float share) {
-    with_format(pool_.format, [&](auto format) {
-      if constexpr (is_quantized(format.value))
-        unpack(TileCodec<format.value>{tile.rows, pool_.layout, scales_.data()}, ahead, share / 2);
-    });
     if (pool_.format == Format::kRot4Keys) {
       score_centres(tile, count, first_row, scores);
     } else {
       std::fill(scores + first_row * kTile, scores + rows_ * kTile, 0.0f);
     }
-    Pacer pacer = ahead.pace<kFetchLines>(
-        share, ceil_div(rows_ - first_row, kBlockRows) * (kTileVectors / kVectors) * groups_ * kFetchSteps);
+    with_format(pool_.format, [&](auto format) {
+      if constexpr (is_quantized(format.value)) {
+        const TileCodec<format.value> codec{tile.rows, pool_.layout, scales_.data()};
+        codec.unpack_scales();
+        if (rows_ > kFusedRows) return unpack(codec, ahead, rows_ > kDecodeRows ? 0.0f : share / 3);
+        with_constant<kFusedRows>(rows_,
+                                  [&](auto rows) { add_unpacked<rows.value>(codec, count, scores, ahead, share); });
+      }
+    });
+    if (rows_ <= kFusedRows) return;
+    Pacer pacer =
+        ahead.pace(share, ceil_div(rows_ - first_row, kBlockRows) * (kTileVectors / kVectors) * groups_ * kFetchSteps);
     for (int t = 0; t < kTile; t += kVectors * kLanes) {
       for_row_blocks<kBlockRows>(first_row, rows_, [&](auto rows, int row) {
         if (has_minimum(pool_.format)) return add_products<rows.value, true>(row, t, scores, pacer);
@@ -45,10 +54,11 @@ class IntegerScorer {
   }
 
  private:
+  /// Up to this many rows, keys are multiplied as they are unpacked. More share one unpacked copy.
+  static constexpr int kFusedRows = 4;
   static constexpr int kGroupWords = kGroup / 2;
   static constexpr int kVectors = kBlockVectors<PairSum>;
   static constexpr int kFetchSteps = 4;  // for each group's products
-  static constexpr int kFetchLines = kLanes / 4;
 
   /// One group of one query.
   struct Terms {
@@ -57,7 +67,7 @@ class IntegerScorer {
     float zero;  // what the products of the format's zero level add up to, negated
   };
 
-  void quantize(const float* x, int64_t group) {
+  void quantize(const float* x, int64_t index) {
     const float largest = largest_magnitude(x, kGroup);
     const float unit = largest / 32767.0f;
     const float inverse = is_finite(largest) && unit >= FLT_MIN ? 1.0f / unit : 0.0f;
@@ -68,31 +78,76 @@ class IntegerScorer {
       steps[c] = static_cast<int32_t>((clamped(x[c] * inverse, -32767.0f, 32767.0f) + kRounder) - kRounder);
       sum += steps[c];
     }
-    // Words pair channels two apart, as a mask or a shift leaves the bytes of a key's word.
     for (int word = 0; word < kGroupWords; ++word) {
-      const int c = word / 2 * 4 + word % 2;
-      words_[group * kGroupWords + word] = (steps[c] & 0xffff) | (steps[c + 2] << 16);
+      const int c = paired_channel(word);
+      words_[index * kGroupWords + word] = (steps[c] & 0xffff) | (steps[c + 2] << 16);
     }
     const float total = unit * static_cast<float>(sum);
-    terms_[group] = {is_finite(largest) ? unit : kNan, total, total * static_cast<float>(-zero_level(pool_.format))};
+    terms_[index] = {is_finite(largest) ? unit : kNan, total, total * static_cast<float>(-zero_level(pool_.format))};
+  }
+
+  /// Adds to `score` one group's share, given its integer `products`.
+  template <bool kMinimum>
+  KVSTORE_INLINE static Vec add_group(Vec score, Words products, const Terms& term, const float* scales,
+                                      const float* minimums) {
+    score = fma(fma(to_floats(products), splat(term.unit), splat(term.zero)), load(scales), score);
+    return kMinimum ? fma(splat(term.sum), load(minimums), score) : score;
+  }
+
+  template <int kRows, Format kFormat>
+  __attribute__((noinline)) void add_unpacked(const TileCodec<kFormat> codec, int count, float* scores,
+                                              Lookahead& ahead, float share) const {
+    const int64_t groups = groups_;
+    constexpr int kWidth = kVectors / 2;  // each vector of keys has two sums
+    Pacer pacer = ahead.pace(share, 4 * ceil_div(count, kWidth * kLanes) * groups_);
+    for (int64_t t = 0; t < count; t += kWidth * kLanes) {
+      for (int64_t group = 0; group < groups; ++group) {
+        const int32_t* words = &words_[group * kRows * kGroupWords];
+        typename TileCodec<kFormat>::Columns columns[kWidth];
+        KVSTORE_UNROLL
+        for (int v = 0; v < kWidth; ++v) codec.load_group(t + v * kLanes, group, columns[v]);
+        PairSum sums[kRows][kWidth][2];
+        KVSTORE_UNROLL
+        for (int word = 0; word < kGroupWords / 2; ++word) {
+          if (word % 2 == 0) pacer.step();
+          Words levels[kWidth][2];
+          for (int v = 0; v < kWidth; ++v) columns[v].levels(word, levels[v][0], levels[v][1]);
+          KVSTORE_UNROLL
+          for (int i = 0; i < 2 * kRows; ++i) {
+            const Words query = splat(words[i * kGroupWords / 2 + word]);
+            for (int v = 0; v < kWidth; ++v) sums[i / 2][v][i % 2].add(levels[v][i % 2], query);
+          }
+        }
+        KVSTORE_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Terms term = terms_[group * kRows + r];
+          for (int v = 0; v < kWidth; ++v) {
+            const Words products = sums[r][v][0].total() + (sums[r][v][1].total() >> (codec.kHighFactor == 16 ? 4 : 0));
+            const float* scales = codec.scales + group * kTile + t + v * kLanes;
+            float* out = scores + r * kTile + t + v * kLanes;
+            store(out, add_group<has_minimum(kFormat)>(load(out), products, term, scales, scales + groups * kTile));
+          }
+        }
+      }
+    }
   }
 
   template <Format kFormat>
   void unpack(const TileCodec<kFormat> codec, Lookahead& ahead, float share) {
-    codec.unpack_scales();
-    int32_t* out = levels_.data();
-    Pacer pacer = ahead.pace<kLanes / 2>(share, kTileVectors * groups_);
+    Pacer pacer = ahead.pace(share, kTileVectors * groups_);
     for (int t = 0; t < kTile; t += kLanes) {
       for (int group = 0; group < codec.layout.groups; ++group) {
-        pacer.step<kLanes / 2>();
-        Words levels[8];
-        codec.load_levels(t, group, levels);
+        pacer.step();
+        int32_t* out = &levels_[group * kGroupWords * kTile + t];
+        typename TileCodec<kFormat>::Columns columns;
+        codec.load_group(t, group, columns);
         KVSTORE_UNROLL
-        for (int i = 0; i < 8; ++i) {
-          using Shorts = uint16_t __attribute__((vector_size(sizeof(Words))));
-          store(out + (group * kGroupWords + 2 * i) * kTile + t, levels[i] & 0x00ff00ff);
-          store(out + (group * kGroupWords + 2 * i + 1) * kTile + t,
-                reinterpret_cast<Words>(reinterpret_cast<Shorts>(levels[i]) >> 8));
+        for (int word = 0; word < kGroupWords / 2; ++word) {
+          Words low;
+          Words high;
+          columns.levels(word, low, high);
+          store(out + word * kTile, low);
+          store(out + (word + kGroupWords / 2) * kTile, codec.kHighFactor == 16 ? shift_down(high, 4) : high);
         }
       }
     }
@@ -103,11 +158,7 @@ class IntegerScorer {
     const int channels = groups_ * kGroup;
     for (int t = 0, end = 0; t < count; t = end) {
       const uint8_t* centre = tile.centres[t];
-      end = t + kHeaderTokens <= count && tile.centres[t + kHeaderTokens - 1] == centre &&
-                    std::equal(tile.centres + t, tile.centres + t + kHeaderTokens - 1, tile.centres + t + 1)
-                ? t + kHeaderTokens
-                : t + 1;
-      while (end < count && tile.centres[end] == centre) ++end;
+      end = t + tile.centre_runs[t];
       for (int row = first_row; row < rows_; row += 4) {
         Vec sums[4] = {};
         for (int c = 0; c < channels; c += kLanes) {
@@ -116,38 +167,36 @@ class IntegerScorer {
             sums[r] = fma(load(queries_ + lesser(row + r, rows_ - 1) * channels + c), values, sums[r]);
         }
         const Four products = sum_each(sums[0], sums[1], sums[2], sums[3]);
-        for (int r = 0; r < lesser(4, rows_ - row); ++r)
-          std::fill(scores + (row + r) * kTile + t, scores + (row + r) * kTile + end, products[r]);
+        for (int r = 0; r < lesser(4, rows_ - row); ++r) {
+          float* out = scores + (row + r) * kTile;
+          int at = t;
+          for (; at + kLanes <= end; at += kLanes) store(out + at, splat(products[r]));
+          for (; at < end; ++at) out[at] = products[r];
+        }
       }
     }
   }
 
   template <int kRows, bool kMinimum>
   __attribute__((noinline)) void add_products(int row, int t, float* scores, Pacer& shared_pacer) const {
-    const int groups = groups_;
-    const WordMatrix queries = WordMatrix{words_.data(), groups * kGroupWords}.from(row, 0);
-    const WordMatrix keys = WordMatrix{levels_.data(), kTile}.from(0, t);
-    const Terms* terms = &terms_[int64_t{row} * groups];
-    const float* scales = &scales_[t];
+    const int64_t groups = groups_;
     Pacer pacer = shared_pacer;
-    for (int group = 0; group < groups; ++group) {
+    for (int64_t group = 0; group < groups; ++group) {
+      const WordMatrix queries{&words_[(group * rows_ + row) * kGroupWords], kGroupWords};
+      const WordMatrix keys{&levels_[group * kGroupWords * kTile + t], kTile};
       PairSum sums[kRows][kVectors];
-      for (int part = 0; part < kFetchSteps; ++part) {
-        const int word = group * kGroupWords + part * (kGroupWords / kFetchSteps);
-        pacer.step<kFetchLines>();
+      for (int word = 0; word < kGroupWords; word += kGroupWords / kFetchSteps) {
+        pacer.step();
         multiply(queries.from(0, word), keys.from(word, 0), kGroupWords / kFetchSteps, sums);
       }
       KVSTORE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Terms term = terms[r * groups + group];
+        const Terms term = terms_[group * rows_ + row + r];
         KVSTORE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           float* out = scores + (row + r) * kTile + t + v * kLanes;
-          const Vec product = fma(to_floats(sums[r][v].total()), splat(term.unit), splat(term.zero));
-          Vec score = fma(product, load(scales + group * kTile + v * kLanes), load(out));
-          if constexpr (kMinimum)
-            score = fma(splat(term.sum), load(scales + (groups + group) * kTile + v * kLanes), score);
-          store(out, score);
+          const float* scales = &scales_[group * kTile + t + v * kLanes];
+          store(out, add_group<kMinimum>(load(out), sums[r][v].total(), term, scales, scales + groups * kTile));
         }
       }
     }
@@ -158,8 +207,8 @@ class IntegerScorer {
   int groups_;
   const float* queries_;
   int rows_;
-  Buffer<int32_t> words_;   // [rows, groups, kGroupWords]
-  Buffer<Terms> terms_;     // [rows, groups]
+  Buffer<int32_t> words_;   // [groups, rows, kGroupWords]
+  Buffer<Terms> terms_;     // [groups, rows]
   Buffer<int32_t> levels_;  // [groups, kGroupWords, kTile]
   Buffer<float> scales_;
 };

@@ -16,6 +16,9 @@ class Passes {
         scoring_(queries.params.scoring),
         positional_(needs_distances || scoring_.relative_keys || scoring_.alibi_slopes || scoring_.relative_buckets) {}
 
+  /// Whether any score is changed, other than by hiding its key from all heads.
+  bool modifies() const { return positional_ || scoring_.mask || scoring_.softcap != 0.0f; }
+
   /// Whether the mask hides the whole tile from every row.
   bool masks_out(const KeyTile& tile) const {
     if (!scoring_.mask) return false;
@@ -47,8 +50,8 @@ class Passes {
     const QueryBlock& block = queries_.block;
     const bool has_nodes =
         scoring_.tree_mask && (!tile.consecutive || tile.keys[tile.count - 1] >= sequence_.first_new_key());
-    if (!positional_ && !scoring_.mask && scoring_.softcap == 0.0f && !has_nodes && shows_all(tile, 0) &&
-        shows_all(tile, block.tokens - 1) && (!scoring_.tree_mask || scoring_.window == 0)) {
+    if (!modifies() && !has_nodes && shows_all(tile, 0) && shows_all(tile, block.tokens - 1) &&
+        (!scoring_.tree_mask || scoring_.window == 0)) {
       return;
     }
     place_keys(tile, has_nodes);

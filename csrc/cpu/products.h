@@ -1,8 +1,7 @@
 // The one matrix product, in registers, for three kinds of 32-bit word.
 #pragma once
 
-#include "cpu/tiles.h"
-#include "cpu/vectors.h"
+#include "cpu/codecs.h"
 
 namespace kvstore::cpu {
 namespace {
@@ -83,10 +82,10 @@ void multiply_rows(WordMatrix a, WordMatrix b, KeyRange rows, int columns, int d
   constexpr int kWide = kBlockVectors<Sum>;
   const auto first = static_cast<int>(rows.begin);
   const auto end = static_cast<int>(rows.end);
-  Pacer pacer = ahead.pace<8>(share, ceil_div(end - first, kBlockRows) * ceil_div(columns, kWide * kLanes));
+  Pacer pacer = ahead.pace(share, ceil_div(end - first, kBlockRows) * ceil_div(columns, kWide * kLanes));
   const auto run = [&](auto vectors, int column) {
     for_row_blocks<kBlockRows>(first, end, [&](auto count, int row) {
-      pacer.step<8>();
+      pacer.step();
       multiply_block<Sum, count.value, vectors.value, kAccumulate>(a.from(row, 0), b.from(0, column), depth, factor,
                                                                    c + row * c_stride + column, c_stride);
     });
@@ -103,7 +102,7 @@ inline void transpose_rows(const uint8_t* const* rows, int words, int32_t* out) 
   for (int t = 0; t < kTile; t += kLanes) {
     for (int word = 0; word < words; word += 4) {
       Words columns[4];
-      load_columns(rows + t, 4 * word, columns);
+      load_columns(reloaded(rows + t), 4 * word, columns);
       for (int i = 0; i < 4; ++i) store(out + (word + i) * kTile + t, columns[i]);
     }
   }

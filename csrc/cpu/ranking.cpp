@@ -1,21 +1,12 @@
 #include "cpu/ranking.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <utility>
+#include <cfloat>
+#include <numeric>
 
 namespace kvstore::cpu {
 namespace {
-
-constexpr int kDigitBits = 11;
-constexpr size_t kFewestRadixSorted = 128;  // below this, clearing the counts costs more than comparing
-
-/// Unsigned integers in the order of the floats. Adding zero joins the two zeros.
-uint32_t ordered_bits(float score) {
-  const uint32_t bits = bits_of(score + 0.0f);
-  return bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 0x80000000u);
-}
 
 /// Calls `run(word, mask)` for the words that `keys` covers.
 template <class Run>
@@ -29,25 +20,58 @@ void for_words(KeyRange keys, const Run& run) {
 
 }  // namespace
 
-void sort_candidates(std::vector<Candidate>& candidates) {
-  if (candidates.size() < kFewestRadixSorted) {
-    std::stable_sort(candidates.begin(), candidates.end(), [](Candidate a, Candidate b) { return a.score < b.score; });
-    return;
-  }
-  constexpr uint32_t kDigitMask = (1u << kDigitBits) - 1;
-  std::array<std::array<uint32_t, kDigitMask + 1>, 3> starts{};
-  for (const Candidate& candidate : candidates) {
-    const uint32_t bits = ordered_bits(candidate.score);
-    for (int digit = 0; digit < 3; ++digit) ++starts[digit][(bits >> (digit * kDigitBits)) & kDigitMask];
-  }
-  std::vector<Candidate> sorted(candidates.size());
-  for (int digit = 0; digit < 3; ++digit) {
-    uint32_t total = 0;
-    for (uint32_t& start : starts[digit]) total += std::exchange(start, total);
-    for (const Candidate& candidate : candidates) {
-      sorted[starts[digit][(ordered_bits(candidate.score) >> (digit * kDigitBits)) & kDigitMask]++] = candidate;
+void Candidates::move_to(int64_t capacity) {
+  Buffer<Candidate> larger(capacity);
+  std::copy(begin(), end(), larger.data());
+  memory_ = std::move(larger);
+  capacity_ = capacity;
+}
+
+Ranking::Ranking(const std::vector<const Candidates*>& parts) {
+  int64_t count = 0;
+  float least = FLT_MAX;
+  float most = -FLT_MAX;
+  for (const auto* part : parts) {
+    count += part->size();
+    // A sample will do: what lies outside its range goes to the first or the last bucket.
+    for (int64_t i = 0; i < part->size(); i += 4) {
+      least = lesser(least, part->begin()[i].score);
+      most = greater(most, part->begin()[i].score);
     }
-    candidates.swap(sorted);
+  }
+  const auto last = static_cast<int32_t>(lesser<int64_t>(count, 1 << 16));
+  const float density = static_cast<float>(last) / (most - least);
+  const auto bucket_of = [=](float score) {
+    return static_cast<int32_t>(clamped((most - score) * density, 0.0f, static_cast<float>(last)));
+  };
+  candidates_.resize(count);
+  bucket_ends_.resize(last + 1);
+  for (const auto* part : parts) {
+    for (const Candidate candidate : *part) ++bucket_ends_[bucket_of(candidate.score)];
+  }
+  std::exclusive_scan(bucket_ends_.begin(), bucket_ends_.end(), bucket_ends_.begin(), 0);
+  for (const auto* part : parts) {
+    for (const Candidate candidate : *part) candidates_[bucket_ends_[bucket_of(candidate.score)]++] = candidate;
+  }
+}
+
+void Ranking::sort_past(int64_t rank) {
+  constexpr int64_t kSortedAtOnce = 64;
+  constexpr int64_t kMostInserted = 32;  // larger buckets are worth a real sort
+  const auto better = [](Candidate a, Candidate b) {
+    return a.score > b.score || (a.score == b.score && a.item > b.item);
+  };
+  const int64_t begin = sorted_;
+  for (; sorted_ <= rank + kSortedAtOnce && next_bucket_ < bucket_ends_.size();
+       sorted_ = bucket_ends_[next_bucket_++]) {
+    const int64_t end = bucket_ends_[next_bucket_];
+    if (end - sorted_ > kMostInserted) std::sort(candidates_.begin() + sorted_, candidates_.begin() + end, better);
+  }
+  for (int64_t next = begin + 1; next < sorted_; ++next) {
+    const Candidate moved = candidates_[next];
+    int64_t at = next;
+    for (; at > begin && better(moved, candidates_[at - 1]); --at) candidates_[at] = candidates_[at - 1];
+    candidates_[at] = moved;
   }
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/paging.h"
+#include "cpu/buffer.h"
 
 namespace kvstore::cpu {
 
@@ -14,8 +15,52 @@ struct Candidate {
   int32_t item;
 };
 
-/// Sorts by rising score and keeps the order of equals, so the best is last. No score is NaN.
-void sort_candidates(std::vector<Candidate>& candidates);
+/// A list that may be written past its end, within the room that was asked for.
+class Candidates {
+ public:
+  int64_t size() const { return size_; }
+  Candidate* begin() const { return memory_.data(); }
+  Candidate* end() const { return memory_.data() + size_; }
+
+  void make_room(int64_t more) {
+    if (size_ + more > capacity_) move_to(2 * size_ + more + more / 2);
+  }
+  void grow(int64_t written) { size_ += written; }
+
+  void add(Candidate candidate) {
+    make_room(1);
+    memory_[size_++] = candidate;
+  }
+
+ private:
+  void move_to(int64_t capacity);
+
+  Buffer<Candidate> memory_;
+  int64_t size_ = 0;
+  int64_t capacity_ = 0;
+};
+
+/// Candidates from the best down, later items first among equals. Only as many are put in order as are asked for.
+class Ranking {
+ public:
+  /// No score is NaN.
+  explicit Ranking(const std::vector<const Candidates*>& parts);
+
+  int64_t size() const { return std::ssize(candidates_); }
+
+  Candidate at(int64_t rank) {
+    if (rank >= sorted_) sort_past(rank);
+    return candidates_[rank];
+  }
+
+ private:
+  void sort_past(int64_t rank);
+
+  std::vector<Candidate> candidates_;  // in buckets of falling scores
+  std::vector<int32_t> bucket_ends_;
+  size_t next_bucket_ = 0;
+  int64_t sorted_ = 0;
+};
 
 /// A set of one sequence's keys.
 class KeySet {

@@ -1,6 +1,7 @@
 // Scaled products of a task's queries with a tile's keys, by the fastest route for the format and the row count.
 #pragma once
 
+#include "cpu/decoded_tile.h"
 #include "cpu/integer_scores.h"
 #include "cpu/queries.h"
 
@@ -12,12 +13,11 @@ template <Format kFormat, int kRows>
 __attribute__((noinline)) void dot_rows(const float* queries, int channels, const uint8_t* const* keys, int count,
                                         float* scores, Lookahead& ahead, float share) {
   constexpr int kKeys = kRows * 4 + 4 <= kRegisters ? 4 : 2;
-  constexpr int kLines = kKeys * kGroup * element_bytes(dtype_of(kFormat)) / kLineBytes;
-  Pacer pacer = ahead.pace<kLines>(share, ceil_div(count, kKeys) * (channels / kGroup));
+  Pacer pacer = ahead.pace(share, ceil_div(count, kKeys) * (channels / kGroup));
   for (int t = 0; t < count; t += kKeys) {
     Vec sums[kRows * kKeys] = {};
     for (int64_t group = 0; group < channels; group += kGroup) {
-      pacer.step<kLines>();
+      pacer.step();
       KVSTORE_UNROLL
       for (int lane = 0; lane < kGroup; lane += kLanes) {
         Vec key[kKeys];

@@ -24,7 +24,8 @@ class Choice {
         allowed_(sequence_.length),
         taken_(sequence_.length) {}
 
-  void run(int threads) {
+  /// Takes all that needs no scores, and readies the scans if there is room for more.
+  void prepare() {
     find_allowed();
     take_fixed();
     if (allowed_.size() <= budget_) {
@@ -36,8 +37,28 @@ class Choice {
       }
     } else {
       preselect();
-      retrieve(threads);
+      const int64_t room = budget_ - taken_.size();
+      for (int index = 0; index < parts() && room > 0; ++index)
+        scans_.push_back(std::make_unique<Scan>(params_, part(index), open(), limit_));
+      // A head alone fills the room itself, and heads that share it rarely agree on more than this. Keeping too few
+      // costs a second scan, and never changes the result.
+      want(heads_ == 1 ? room * 3 / 2 : room * 3 / 4);
     }
+  }
+
+  void list_scans(std::vector<const Scan*>& scans) const {
+    for (const auto& scan : scans_) scans.push_back(scan.get());
+  }
+
+  /// The same for all of a token's lists.
+  KeyRange scanned_keys() const {
+    const int64_t first = readable_.sinks.size() > 0 ? readable_.sinks.begin : readable_.recent.begin;
+    return {first - first % kRunTokens, limit_};
+  }
+
+  /// `found` is [spans, all heads], from running the scans.
+  void finish(const std::vector<Found>& found) {
+    if (!scans_.empty()) retrieve(found);
     if (params_.retrieved_only) {
       for (const int32_t key : fixed_) taken_.remove(key);
     }
@@ -45,9 +66,7 @@ class Choice {
   }
 
  private:
-  /// Keys that one task scans. Fewer share one KV head among more threads; more amortize the set-up.
-  static constexpr int64_t kSpanKeys = 32768;
-
+  bool by_mass() const { return params_.top_p != 0.0f && params_.top_p < 1.0f; }
   bool by_blocks() const { return params_.summaries.selector != Selector::kSketch; }
   KeyRange block_keys(int64_t block) const {
     return {block * params_.paging.block_size, lesser((block + 1) * params_.paging.block_size, limit_)};
@@ -104,7 +123,7 @@ class Choice {
 
   void preselect() {
     if (params_.preselect == 0 || !params_.importance) return;
-    std::vector<Candidate> blocks;
+    Candidates blocks;
     for (int64_t block = 0; block * params_.paging.block_size < lesser(limit_, params_.importance.size[1]); ++block) {
       const KeyRange keys = block_keys(block);
       float sum = 0.0f;
@@ -113,90 +132,65 @@ class Choice {
         for (int64_t key = keys.begin; key < lesser(keys.end, params_.importance.size[1]); ++key)
           sum += params_.importance(sequence_.index, key, kv_head);
       }
-      if (sum > 0.0f && open().count(keys) > 0) blocks.push_back({sum, static_cast<int32_t>(block)});
+      if (sum > 0.0f && open().count(keys) > 0) blocks.add({sum, static_cast<int32_t>(block)});
     }
-    sort_candidates(blocks);
-    for (int64_t rank = 0; rank < lesser<int64_t>(params_.preselect, std::ssize(blocks)); ++rank) {
-      if (!take_block(blocks[blocks.size() - 1 - rank].item)) break;
+    Ranking ranking({&blocks});
+    for (int64_t rank = 0; rank < lesser(params_.preselect, ranking.size()); ++rank) {
+      if (!take_block(ranking.at(rank).item)) break;
     }
   }
 
-  void retrieve(int threads) {
-    const int64_t room = budget_ - taken_.size();
-    if (room <= 0) return;
-    // A head alone fills the room itself, and heads that share it rarely agree on more than this. Keeping too few
-    // costs a second scan, and never changes the result.
-    int64_t wanted = heads_ == 1 ? room * 3 / 2 : room * 3 / 4;
-    const std::vector<SoftmaxState> covered =
-        params_.top_p != 0.0f ? mass_of_taken() : std::vector<SoftmaxState>(heads_);
+  void want(int64_t candidates) {
+    wanted_ = candidates;
+    for (const auto& scan : scans_) scan->estimate_thresholds(scanned_keys(), allowed_.size() - taken_.size(), wanted_);
+  }
+
+  void retrieve(const std::vector<Found>& found) {
     const KeySet before = taken_;
-    for (;; wanted = 4 * wanted + 1) {
-      std::vector<float> thresholds(heads_, -kInfinity);
-      if (take_turns(find_candidates(wanted, thresholds, threads), thresholds, covered)) return;
+    const std::vector<SoftmaxState> covered = by_mass() ? mass_of_taken() : std::vector<SoftmaxState>(heads_);
+    if (take_turns(found, list_ * heads_, params_.q.heads(), before, covered)) return;
+    std::vector<const Scan*> scans;
+    list_scans(scans);
+    do {
       taken_ = before;
-    }
+      want(4 * wanted_ + 1);
+    } while (!take_turns(run_scans(scans, scanned_keys(), list_ * heads_, heads_, 1), 0, heads_, before, covered));
   }
 
-  /// Each head's candidates, the best last.
-  std::vector<Found> find_candidates(int64_t wanted, std::vector<float>& thresholds, int threads) const {
-    const int64_t first = readable_.sinks.size() > 0 ? readable_.sinks.begin : readable_.recent.begin;
-    const KeyRange all{first - first % kRunTokens, limit_};
-    const int64_t spans = ceil_div(all.size(), kSpanKeys);
-    std::vector<std::optional<KeyScan>> scans(by_blocks() ? 0 : parts());
-    parallel_for(std::ssize(scans), threads, [&](int64_t index) {
-      scans[index]
-          .emplace(params_, part(index), open(), limit_)
-          .estimate_thresholds(all, allowed_.size() - taken_.size(), wanted, &thresholds[index * part_heads()]);
-    });
-    std::vector<Found> found(spans * heads_);
-    parallel_for(spans * parts(), threads, [&](int64_t task) {
-      const int64_t index = task % parts();
-      const KeyRange span =
-          all.overlap({all.begin + task / parts() * kSpanKeys, all.begin + (task / parts() + 1) * kSpanKeys});
-      Found* out = &found[task * part_heads()];
-      if (by_blocks()) return scan_blocks(params_, part(index), open(), span, limit_, out);
-      for (int h = 0; h < part_heads(); ++h) out[h].candidates.reserve(lesser(2 * wanted / spans, span.size()));
-      scans[index]->scan(span, &thresholds[index * part_heads()], out);
-    });
-    parallel_for(heads_, threads, [&](int64_t head) {
-      for (int64_t span = 1; span < spans; ++span) {
-        const Found& more = found[span * heads_ + head];
-        found[head].candidates.insert(found[head].candidates.end(), more.candidates.begin(), more.candidates.end());
-        found[head].mass.merge(more.mass);
-      }
-      sort_candidates(found[head].candidates);
-    });
-    found.resize(heads_);
-    return found;
-  }
-
-  /// False if a head ran out of candidates that its threshold had cut short.
-  bool take_turns(const std::vector<Found>& found, const std::vector<float>& thresholds,
+  /// `found` is [spans, `pitch`], with this list's heads from `first` on. `before` is what was taken until now, and
+  /// `covered` its mass. False if a head ran out of candidates that its threshold had cut short.
+  bool take_turns(const std::vector<Found>& found, int first, int pitch, const KeySet& before,
                   const std::vector<SoftmaxState>& covered) {
-    const bool by_mass = params_.top_p != 0.0f && params_.top_p < 1.0f;
-    const std::optional<KeySet> before = by_mass && by_blocks() ? std::optional(taken_) : std::nullopt;
+    std::vector<Ranking> rankings;
     std::vector<SoftmaxState> totals = covered;
     std::vector<double> missing(heads_, 1.0);  // the mass that a head still wants
-    for (int head = 0; head < heads_ && by_mass; ++head) {
-      totals[head].merge(found[head].mass);
-      missing[head] = params_.top_p * totals[head].sum - covered[head].sum * totals[head].weight_of(covered[head]);
+    for (int head = 0; head < heads_; ++head) {
+      std::vector<const Candidates*> spans;
+      for (size_t at = first + head; at < found.size(); at += pitch) {
+        spans.push_back(&found[at].candidates);
+        if (by_mass()) totals[head].merge(found[at].mass);
+      }
+      rankings.emplace_back(spans);
+      if (by_mass())
+        missing[head] = params_.top_p * totals[head].sum - covered[head].sum * totals[head].weight_of(covered[head]);
     }
-    for (size_t rank = 0;; ++rank) {
+    for (int64_t rank = 0;; ++rank) {
       bool any = false;
       for (int head = 0; head < heads_; ++head) {
-        const std::vector<Candidate>& candidates = found[head].candidates;
         if (taken_.size() >= budget_) return true;
         if (missing[head] <= 0.0) continue;
-        if (rank >= candidates.size() && thresholds[head] != -kInfinity) return false;
-        if (rank >= candidates.size()) continue;
-        const Candidate best = candidates[candidates.size() - 1 - rank];
+        if (rank >= rankings[head].size()) {
+          if (scans_[head / part_heads()]->is_cut_short(head % part_heads())) return false;
+          continue;
+        }
+        const Candidate best = rankings[head].at(rank);
         if (!by_blocks()) {
           taken_.add(best.item);
         } else if (!take_block(best.item)) {
           return true;
         }
-        if (by_mass) {
-          const int64_t count = before ? allowed_.count_without(*before, block_keys(best.item)) : 1;
+        if (by_mass()) {
+          const int64_t count = by_blocks() ? allowed_.count_without(before, block_keys(best.item)) : 1;
           missing[head] -= static_cast<double>(count) * totals[head].weight_of({best.score, 1.0f});
         }
         any = true;
@@ -235,8 +229,21 @@ class Choice {
   int64_t budget_;
   KeySet allowed_;
   KeySet taken_;
-  std::vector<int32_t> fixed_;  // the sink and local tokens
+  std::vector<int32_t> fixed_;                // the sink and local tokens
+  std::vector<std::unique_ptr<Scan>> scans_;  // one for each part, or none
+  int64_t wanted_ = 0;                        // candidates for each head
 };
+
+inline void choose_lists(const SelectParams& params, int64_t seq, int64_t token, int threads) {
+  std::vector<std::optional<Choice>> choices(params.chosen.size[1]);
+  parallel_for(std::ssize(choices), threads,
+               [&](int64_t list) { choices[list].emplace(params, seq, token, static_cast<int>(list)).prepare(); });
+  std::vector<const Scan*> scans;
+  for (const auto& choice : choices) choice->list_scans(scans);
+  std::vector<Found> found;
+  if (!scans.empty()) found = run_scans(scans, choices[0]->scanned_keys(), 0, params.q.heads(), threads);
+  parallel_for(std::ssize(choices), threads, [&](int64_t list) { choices[list]->finish(found); });
+}
 
 inline void select(const SelectParams& params) {
   const int64_t lists = params.chosen.size[1];
@@ -251,13 +258,11 @@ inline void select(const SelectParams& params) {
       std::fill_n(&params.chosen(token, 0, 0), lists * width, -1);
     }
   }
-  // Threads share the choices if there are enough of them, and otherwise each choice's scan.
-  const int64_t choices = std::ssize(queries) * lists;
+  // Threads share the queries if there are enough of them, and otherwise each query's work.
   const int threads = thread_count();
-  const bool enough = choices >= 4 * threads || choices % threads == 0;
-  parallel_for(choices, enough ? threads : 1, [&](int64_t index) {
-    const auto [seq, token] = queries[index / lists];
-    Choice(params, seq, token, static_cast<int>(index % lists)).run(enough ? 1 : threads);
+  const bool enough = std::ssize(queries) >= 4 * int64_t{threads};
+  parallel_for(std::ssize(queries), enough ? threads : 1, [&](int64_t index) {
+    choose_lists(params, queries[index].first, queries[index].second, enough ? 1 : threads);
   });
 }
 

@@ -29,30 +29,29 @@ class SketchScorer {
 
   /// Fills `scores` [rows, kTile] for the keys from `first`, a multiple of kTile, on. Passes over a sketch
   /// with no key among the bits of `wanted`.
-  void score(int64_t first, uint64_t wanted, float* scores) const {
+  void score(int64_t first, uint64_t wanted, float* scores, Pacer& pacer) const {
     for (int64_t key = first; key < lesser(first + kTile, limit_); key += kHeaderTokens) {
       if (static_cast<uint32_t>(wanted >> (key - first)) == 0) continue;
       const auto count = static_cast<int>(lesser<int64_t>(kHeaderTokens, limit_ - key));
       const uint8_t* sketch = summaries_.of(stored_, key);
       if (count < kHeaderTokens || read_as<int32_t>(sketch) != count) {
-        score_afresh(key, count, scores + key - first);
+        score_afresh(key, count, scores + key - first, pacer);
       } else {
-        score_sketch(sketch, scores + key - first);
+        score_sketch(sketch, scores + key - first, pacer);
       }
     }
   }
 
-  /// Asks memory for the sketches of the tile at `first`.
-  KVSTORE_INLINE void fetch(int64_t first, uint64_t wanted) const {
-    for (int64_t key = first; key < lesser(first + kTile, limit_); key += kHeaderTokens) {
-      if (static_cast<uint32_t>(wanted >> (key - first)) == 0) continue;
-      const uint8_t* sketch = summaries_.of(stored_, key);
-      for (int at = 0; at < layout_.bytes() + kLineBytes - 16; at += kLineBytes) __builtin_prefetch(sketch + at, 0, 2);
-    }
+  /// How many times `score` steps its pacer for one tile.
+  int pacer_steps() const {
+    return kTile / kHeaderTokens * ceil_div(rows_, 4) *
+           (2 + greater(kHeaderTokens / kVectorBytes, 1) * ceil_div(table_bytes() / 2, 4 * kStride));
   }
 
  private:
   static constexpr int kVectorBytes = sizeof(Words);
+  /// A vector of signs is half a column, one, or two.
+  static constexpr int kStride = greater(kVectorBytes, kHeaderTokens);
   /// Table entries go up to this, so that eight of them add up within a byte.
   static constexpr int kLargestEntry = 31;
 
@@ -92,21 +91,21 @@ class SketchScorer {
     }
   }
 
-  __attribute__((noinline)) void score_afresh(int64_t key, int count, float* scores) const {
+  __attribute__((noinline)) void score_afresh(int64_t key, int count, float* scores, Pacer& pacer) const {
     const Buffer<float> scratch(kHeaderTokens * layout_.channels);
     const Buffer<uint8_t> sketch(layout_.bytes());
     make_sketch(stored_, key, count, scratch.data(), sketch.data());
-    score_sketch(sketch.data(), scores);
+    score_sketch(sketch.data(), scores, pacer);
   }
 
-  void score_sketch(const uint8_t* sketch, float* scores) const {
-    for_row_blocks<4>(0, rows_, [&](auto rows, int row) { score_rows<rows.value>(sketch, row, scores + row * kTile); });
+  KVSTORE_INLINE void score_sketch(const uint8_t* sketch, float* scores, Pacer& pacer) const {
+    for_row_blocks<4>(0, rows_,
+                      [&](auto rows, int row) { score_rows<rows.value>(sketch, row, scores + row * kTile, pacer); });
   }
 
   template <int kRows>
-  void score_rows(const uint8_t* sketch, int row, float* scores) const {
-    // A vector of signs is half a column, one, or two.
-    constexpr int kStride = greater(kVectorBytes, kHeaderTokens);
+  void score_rows(const uint8_t* sketch, int row, float* __restrict__ scores, Pacer& pacer) const {
+    pacer.step();
     constexpr int kKeys = lesser(kVectorBytes, kHeaderTokens);
     const int64_t channels = layout_.channels;
     const int64_t half = table_bytes() / 2;
@@ -127,6 +126,7 @@ class SketchScorer {
       Words even[kRows] = {};
       Words odd[kRows] = {};
       for (int64_t start = key; start < half; start += 4 * kStride) {
+        pacer.step();
         Words bytes[kRows] = {};
         const auto add_signs = [&](int64_t at) {
           const Words both = load_as<Words>(signs + at);
@@ -163,6 +163,7 @@ class SketchScorer {
         }
       }
     }
+    pacer.step();
   }
 
   KVSTORE_INLINE static Words add_words(Words a, Words b) {

@@ -1,29 +1,27 @@
 // Adds a tile's values, weighted, to each row's totals.
 #pragma once
 
-#include "cpu/codecs.h"
-#include "cpu/products.h"
+#include "cpu/decoded_tile.h"
+#include "cpu/integer_values.h"
 
 namespace kvstore::cpu {
 namespace {
 
-/// Decode: unpacks kPairs pairs of vectors of each row in registers, from `first_pair` on.
+/// Decode on float values: converts kPairs pairs of vectors of each row in registers, from `first_pair` on.
 template <Format kFormat, int kRows, int kPairs>
 __attribute__((noinline)) void add_unpacked(const TileCodec<kFormat> codec, int count, int first_pair,
                                             const float* weights, float* totals, int64_t stride, Lookahead& ahead,
                                             float share) {
-  constexpr int kLines = ceil_div(kPairs * TileCodec<kFormat>::kPairBytes, kLineBytes);
-  Pacer pacer = ahead.pace<kLines>(share, count);
+  Pacer pacer = ahead.pace(share, count);
   const int64_t first_group = first_pair / kPairsPerGroup;
   const int64_t first_lane = kPairs >= kPairsPerGroup ? 0 : first_pair % kPairsPerGroup * kLanes;
   Vec sums[kRows][kPairs][2] = {};
   for (int64_t t = 0; t < count; ++t) {
-    pacer.step<kLines>();
+    pacer.step();
     Vec values[kPairs][2];
     KVSTORE_UNROLL
     for (int p = 0; p < kPairs; ++p) {
-      codec.load_pair(t, first_group + p / kPairsPerGroup, first_lane + p % kPairsPerGroup * kLanes, values[p][0],
-                      values[p][1]);
+      codec.load_values(t, first_group + p / kPairsPerGroup, first_lane + p % kPairsPerGroup * kLanes, values[p]);
     }
     KVSTORE_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -47,18 +45,20 @@ __attribute__((noinline)) void add_unpacked(const TileCodec<kFormat> codec, int 
 
 class ValueAdder {
  public:
-  /// `channels`: the leading ones to add, in whole groups. `bf16_weights` allows rounding the weights to bf16.
-  ValueAdder(const Pool& pool, int channels, int rows, [[maybe_unused]] bool bf16_weights)
-      : pool_(pool), channels_(channels), rows_(rows) {
-    if (rows > kDecodeRows || !is_read_in_place(pool) || pool.format == Format::kRot4Keys) {
-      decoded_.emplace(pool, channels);
-    } else {
-      scales_ = Buffer<float>(scale_count(pool.layout) * kTile);
+  /// `channels`: the leading ones to add, in whole groups.
+  ValueAdder(const AttendParams& params, int channels, int rows)
+      : pool_(params.v_pool), channels_(channels), rows_(rows) {
+    const Format format = pool_.format;
+    if (rows > kDecodeRows || !is_read_in_place(pool_) || format == Format::kRot4Keys ||
+        (is_quantized(format) && params.precise)) {
+      decoded_.emplace(pool_, channels);
+    } else if (is_quantized(format)) {
+      integers_.emplace(pool_, channels);
     }
 #ifdef KVSTORE_BF16_DOT
     // Quantized values lose far more than this rounding does; f16, f32 and centred keys would notice it.
-    bf16_pairs_ =
-        bf16_weights && rows > kDecodeRows && pool.format >= Format::kBf16 && pool.format != Format::kRot4Keys;
+    bf16_pairs_ = params.q.dtype == Dtype::kBf16 && !params.precise && rows > kDecodeRows && format >= Format::kBf16 &&
+                  format != Format::kRot4Keys;
 #endif
   }
 
@@ -66,6 +66,9 @@ class ValueAdder {
   /// weights. Fetches the rest of the next tile.
   void add(const TileRows& stored, int count, int first_row, float* weights, float* totals, int64_t stride,
            Lookahead& ahead) {
+    if (integers_)
+      return integers_->add(stored, count, rows_ - first_row, weights + first_row * kTile, totals + first_row * stride,
+                            stride, ahead);
     if (!decoded_) return add_in_place(stored, count, first_row, weights, totals, stride, ahead);
     decoded_->decode(stored, count);
 #ifdef KVSTORE_BF16_DOT
@@ -91,20 +94,21 @@ class ValueAdder {
     float share = ahead.share_taken();
     with_format(pool_.format, [&](auto format) {
       constexpr Format kFormat = format.value;
-      const TileCodec<kFormat> codec{stored.rows, pool_.layout, scales_.data()};
-      codec.unpack_scales();
-      for_row_blocks<kRows>(first_row, rows_, [&](auto rows, int row) {
-        int pair = 0;
-        for (; pair + kPairs <= pairs; pair += kPairs) {
-          add_unpacked<kFormat, rows.value, kPairs>(codec, count, pair, weights + row * kTile, totals + row * stride,
-                                                    stride, ahead, share += kPairs * part);
-        }
-        if constexpr (kPairs > kPairsPerGroup) {
-          if (pair < pairs)
-            add_unpacked<kFormat, rows.value, 1>(codec, count, pair, weights + row * kTile, totals + row * stride,
-                                                 stride, ahead, share += part);
-        }
-      });
+      if constexpr (!is_quantized(kFormat)) {
+        const TileCodec<kFormat> codec{stored.rows, pool_.layout, nullptr};
+        for_row_blocks<kRows>(first_row, rows_, [&](auto rows, int row) {
+          int pair = 0;
+          for (; pair + kPairs <= pairs; pair += kPairs) {
+            add_unpacked<kFormat, rows.value, kPairs>(codec, count, pair, weights + row * kTile, totals + row * stride,
+                                                      stride, ahead, share += kPairs * part);
+          }
+          if constexpr (kPairs > kPairsPerGroup) {
+            if (pair < pairs)
+              add_unpacked<kFormat, rows.value, 1>(codec, count, pair, weights + row * kTile, totals + row * stride,
+                                                   stride, ahead, share += part);
+          }
+        });
+      }
     });
   }
 
@@ -133,7 +137,7 @@ class ValueAdder {
   int channels_;
   int rows_;
   std::optional<DecodedTile> decoded_;
-  Buffer<float> scales_;
+  std::optional<IntegerAdder> integers_;
   [[maybe_unused]] bool bf16_pairs_ = false;
 };
 

@@ -45,11 +45,14 @@ KVSTORE_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 KVSTORE_INLINE float sum_of(Vec x) { return sum_each(x, x, x, x)[0]; }
 
-/// Passes over NaN.
+/// No lane is NaN.
 KVSTORE_INLINE float largest_of(Vec x) {
-  float largest = -kInfinity;
-  for (int lane = 0; lane < kLanes; ++lane) largest = greater(largest, x[lane]);
-  return largest;
+  Four top = {x[0], x[1], x[2], x[3]};
+  for (int lane = 4; lane < kLanes; lane += 4) {
+    const Four next{x[lane], x[lane + 1], x[lane + 2], x[lane + 3]};
+    top = next > top ? next : top;
+  }
+  return greater(greater(top[0], top[1]), greater(top[2], top[3]));
 }
 
 /// exp(x) for x up to 88, within 2 ulp. NaN stays NaN. Below -64 it is exactly 0: such weights cannot matter, and

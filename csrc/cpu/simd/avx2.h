@@ -19,6 +19,12 @@ KVSTORE_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 KVSTORE_INLINE Words load_bytes(const uint8_t* at) {
   return words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at))));
 }
+KVSTORE_INLINE Words load_byte_pairs(const uint8_t* low, const uint8_t* high) {
+  const __m256i both =
+      _mm256_blend_epi32(_mm256_set1_epi64x(read_as<int64_t>(low)), _mm256_set1_epi64x(read_as<int64_t>(high)), 0xcc);
+  const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x00010001 + static_cast<int32_t>(0x80088000);  // 0x80 gives 0
+  return words(_mm256_shuffle_epi8(both, raw(places)));
+}
 KVSTORE_INLINE Words load_halves(const uint8_t* at) { return words(_mm256_cvtepu16_epi32(load_16(at))); }
 KVSTORE_INLINE Vec load_f16(const uint8_t* at) { return _mm256_cvtph_ps(load_16(at)); }
 
@@ -44,6 +50,10 @@ KVSTORE_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Wor
 KVSTORE_INLINE Words load_table(const uint8_t* at) { return words(_mm256_broadcastsi128_si256(load_16(at))); }
 KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return words(_mm256_shuffle_epi8(raw(table), raw(indices)));
+}
+
+KVSTORE_INLINE Words look_up_halves(const uint8_t* table, Words indices) {
+  return look_up(load_table(table), indices & 0x000f000f);
 }
 
 struct PairSum {

@@ -4,8 +4,6 @@
 
 #include "cpu/baseline.h"
 
-#define KVSTORE_FLOAT_TABLES 1
-
 namespace kvstore::cpu {
 namespace {
 
@@ -21,6 +19,13 @@ KVSTORE_INLINE __m256i load_32(const uint8_t* at) { return _mm256_loadu_si256(re
 
 KVSTORE_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 KVSTORE_INLINE Words load_bytes(const uint8_t* at) { return words(_mm512_cvtepu8_epi32(load_16(at))); }
+KVSTORE_INLINE Words load_byte_pairs(const uint8_t* low, const uint8_t* high) {
+  const Words places =
+      Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + static_cast<int32_t>(0x80808000);  // 0x80 gives 0
+  const __m512i first = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_16(low)), raw(places));
+  return words(_mm512_mask_shuffle_epi8(first, 0x4444444444444444, _mm512_broadcast_i32x4(load_16(high)),
+                                        raw((places & 15) << 16)));
+}
 KVSTORE_INLINE Words load_halves(const uint8_t* at) { return words(_mm512_cvtepu16_epi32(load_32(at))); }
 KVSTORE_INLINE Vec load_f16(const uint8_t* at) { return _mm512_cvtph_ps(load_32(at)); }
 KVSTORE_INLINE Vec low_f16(Words x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(raw(x))); }
@@ -46,8 +51,9 @@ KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return words(_mm512_shuffle_epi8(raw(table), raw(indices)));
 }
 
-/// The lane of `table` that the low four bits of each index name.
-KVSTORE_INLINE Vec look_up_floats(Vec table, Words indices) { return _mm512_permutexvar_ps(raw(indices), table); }
+KVSTORE_INLINE Words look_up_halves(const uint8_t* table, Words indices) {
+  return words(_mm512_permutexvar_epi16(raw(indices), _mm512_cvtepu8_epi16(load_32(table))));
+}
 
 struct PairSum {
   Words sum{};

@@ -17,6 +17,10 @@ KVSTORE_INLINE Words load_bytes(const uint8_t* at) {
   const uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(read_as<uint32_t>(at)));
   return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
 }
+KVSTORE_INLINE Words load_byte_pairs(const uint8_t* low, const uint8_t* high) {
+  const auto four = [](const uint8_t* at) { return vreinterpret_u8_u32(vdup_n_u32(read_as<uint32_t>(at))); };
+  return vreinterpretq_s32_u16(vmovl_u8(vzip1_u8(four(low), four(high))));
+}
 KVSTORE_INLINE Words load_halves(const uint8_t* at) {
   return vreinterpretq_s32_u32(vmovl_u16(vreinterpret_u16_u8(vld1_u8(at))));
 }
@@ -37,6 +41,10 @@ KVSTORE_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Wor
 KVSTORE_INLINE Words load_table(const uint8_t* at) { return vreinterpretq_s32_u8(vld1q_u8(at)); }
 KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(table), vreinterpretq_u8_s32(indices)));
+}
+
+KVSTORE_INLINE Words look_up_halves(const uint8_t* table, Words indices) {
+  return look_up(load_table(table), indices & 0x000f000f);
 }
 
 /// The two products of a pair stay apart until the total is taken.

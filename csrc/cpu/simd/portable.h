@@ -17,6 +17,9 @@ KVSTORE_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
 // Loads of one element a lane, at any alignment.
 KVSTORE_INLINE Words load_bytes(const uint8_t* at) { return Words{at[0], at[1], at[2], at[3]}; }
+KVSTORE_INLINE Words load_byte_pairs(const uint8_t* low, const uint8_t* high) {
+  return load_bytes(low) | (load_bytes(high) << 16);
+}
 KVSTORE_INLINE Words load_halves(const uint8_t* at) {
   return Words{read_as<uint16_t>(at), read_as<uint16_t>(at + 2), read_as<uint16_t>(at + 4), read_as<uint16_t>(at + 6)};
 }
@@ -48,6 +51,11 @@ KVSTORE_INLINE Words look_up(Words table, Words indices) {
   auto bytes = reinterpret_cast<Bytes>(indices);
   for (int i = 0; i < 16; ++i) bytes[i] = from[bytes[i]];
   return reinterpret_cast<Words>(bytes);
+}
+
+/// Replaces every 16 bits by the entry that their low four name, of 32 bytes that repeat after 16. Entry 0 is 0.
+KVSTORE_INLINE Words look_up_halves(const uint8_t* table, Words indices) {
+  return look_up(load_table(table), indices & 0x000f000f);
 }
 
 /// Per lane, a running sum of products of pairs of int16.

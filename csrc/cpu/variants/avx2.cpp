@@ -2,7 +2,7 @@
 #include "cpu/backend.h"
 #include "cpu/baseline.h"
 
-KVSTORE_TARGET_BEGIN("avx2,fma,f16c,bmi,bmi2")
+KVSTORE_TARGET_BEGIN("avx2,fma,f16c,bmi,bmi2,popcnt")
 #include "cpu/simd/avx2.h"
 // The kernels are written over that header.
 #include "cpu/kernels.h"

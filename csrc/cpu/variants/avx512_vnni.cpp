@@ -3,7 +3,7 @@
 #include "cpu/backend.h"
 #include "cpu/baseline.h"
 
-KVSTORE_TARGET_BEGIN("avx2,fma,f16c,bmi,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+KVSTORE_TARGET_BEGIN("avx2,fma,f16c,bmi,bmi2,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #include "cpu/simd/avx512.h"
 // The kernels are written over that header.
 #include "cpu/kernels.h"
