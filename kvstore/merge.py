@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .errors import checked_tensor
+from .ops import call
 
 
 def _stacked(name: str, parts: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
@@ -35,5 +36,5 @@ def merge_states(
     lses = checked_tensor("lses", _stacked("lses", lses), outs.device)
     if outs.dim() < 2 or outs.shape[:-1] != lses.shape:
         raise ValueError(f"outs is {list(outs.shape)} with the parts first, so lses cannot be {list(lses.shape)}")
-    out, lse = torch.ops.kvstore.merge.default(outs[:, None].flatten(1, -2), lses[:, None].flatten(1).float())
+    out, lse = call(torch.ops.kvstore.merge.default, outs[:, None].flatten(1, -2), lses[:, None].flatten(1).float())
     return out.view(outs.shape[1:]), lse.view(lses.shape[1:])

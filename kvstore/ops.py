@@ -10,6 +10,24 @@ Tensor = torch.Tensor
 _library = torch.library.Library("kvstore", "FRAGMENT")
 
 
+_ARGUMENT_ERROR_MARK = "kvstore: "
+
+
+def call(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator. A wrong argument raises ValueError, which the stable ABI has no way to ask for."""
+    if torch.compiler.is_compiling():
+        return operator(*args, **kwargs)
+    try:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
+            return operator(*args, **kwargs)
+        with torch._C._AutoDispatchBelowAutograd():  # the autograd kernel costs more than a short sequence does
+            return operator(*args, **kwargs)
+    except (RuntimeError, ValueError) as error:
+        if not str(error).startswith(_ARGUMENT_ERROR_MARK):
+            raise
+        raise ValueError(str(error).removeprefix(_ARGUMENT_ERROR_MARK)) from None
+
+
 def _fake(name: str) -> Any:
     """Register a function of an operator's arguments, by name, as its fake kernel."""
     parameters = getattr(torch.ops.kvstore, name).default._schema.arguments

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .errors import LONGEST_SEQUENCE
 from .history import Choice, History
+from .ops import call
 from .pool import Storage
 from .sparse import Sparse
 from .step import Row, SparseRows, Step, int_tensor
@@ -103,7 +104,8 @@ class Retrieval:
             )
         else:
             width = sparse._budget_at(step._longest, self._block_size)
-        return torch.ops.kvstore.select.default(
+        return call(
+            torch.ops.kvstore.select.default,
             request.q.detach(),
             request.storage.k_pool,
             request.storage.summaries,

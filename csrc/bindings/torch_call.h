@@ -127,9 +127,14 @@ class TorchCall final : public ops::Call {
 template <class Device, size_t kIndex>
 void boxed_operator(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   const ops::Operator& op = ops::operators()[kIndex];
-  TorchCall call(op, stack);
-  Device::run(op, call);
-  call.return_results(stack);
+  try {
+    TorchCall call(op, stack);
+    Device::run(op, call);
+    call.return_results(stack);
+  } catch (const std::invalid_argument& error) {
+    // Newer torch makes a RuntimeError of this. The mark lets kvstore/ops.py tell it from others.
+    throw std::invalid_argument(std::string("kvstore: ") + error.what());
+  }
 }
 
 template <class Device, class Library>
