@@ -82,4 +82,4 @@ class Suite:
                 print(f"  not run {name}")
         else:
             self.targets.append(Target(name, value, relation, bound, met))
-            print(f"  {'met' if met else 'MISSED':<8}{name}: {value:.3g} (target {relation} {bound:g})", flush=True)
+            print(f"  {'met' if met else 'MISSED':<8}{name}: {value:.4g} (target {relation} {bound:g})", flush=True)

@@ -1,28 +1,26 @@
-# Builds $(BUILD)/$(KIND)/runner, for KIND = neon, sanitized, or simde-VARIANT. runners.py passes the variables.
+# Builds $(BUILD)/$(KIND)/runner, for KIND = qemu-neon, simde-VARIANT or sanitized-VARIANT.
 CSRC := ../../csrc
 OUT := $(BUILD)/$(KIND)
+VARIANT := $(lastword $(subst -, ,$(KIND)))
 FLAGS := $(PRODUCT_FLAGS) -Wno-psabi -I$(CSRC) -MMD -MP
-SOURCES := runner.cpp $(wildcard $(CSRC)/ops/*.cpp $(CSRC)/cpu/*.cpp)
-VARIANTS := $(wildcard $(CSRC)/cpu/variants/*.cpp)
+SOURCES := $(VARIANT).cpp runner.cpp one_variant.cpp $(notdir $(wildcard $(CSRC)/ops/*.cpp $(CSRC)/cpu/*.cpp))
+OBJECTS := $(SOURCES:%.cpp=$(OUT)/%.o)
+vpath %.cpp $(CSRC)/ops $(CSRC)/cpu $(CSRC)/cpu/variants
 
-ifeq ($(KIND),neon)
+KERNEL_FLAGS := -D$(VARIANT)_kernels=only_kernels
+ifeq ($(KIND),qemu-neon)
 CXX := aarch64-linux-gnu-g++
 LINK := -static
-else ifeq ($(KIND),sanitized)
+else ifeq ($(KIND),sanitized-$(VARIANT))
 FLAGS += -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 else
-VARIANT := $(KIND:simde-%=%)
-SOURCES += simde_variants.cpp
-VARIANTS := $(CSRC)/cpu/variants/$(VARIANT).cpp
-$(OUT)/$(VARIANT).o: FLAGS += -O1 -DKVSTORE_EMULATED -D$(VARIANT)_kernels=emulated_kernels -include simde_gaps.h
+KERNEL_FLAGS += -O1 -DKVSTORE_EMULATED -include simde_gaps.h
 endif
-
-OBJECTS := $(patsubst %.cpp,$(OUT)/%.o,$(notdir $(VARIANTS) $(SOURCES)))
-vpath %.cpp $(CSRC)/ops $(CSRC)/cpu $(CSRC)/cpu/variants
 
 $(OUT)/runner: $(OBJECTS)
 	$(CXX) $(FLAGS) $(LINK) $^ -o $@
 
+$(OUT)/$(VARIANT).o: FLAGS += $(KERNEL_FLAGS)
 $(OUT)/%.o: %.cpp Makefile ../../setup.py
 	mkdir -p $(OUT)
 	$(CXX) $(FLAGS) -c $< -o $@

@@ -25,7 +25,6 @@ class Runner(TorchDispatchMode):
     def __init__(self, command):
         super().__init__()
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.variant = self.receive_bytes().decode()
         self.calls = 0
 
     def close(self):

@@ -1,8 +1,8 @@
 // Runs operator calls that arrive on standard input, without torch. remote.py is the other end.
 //
-// Everything on the wire is an 8-byte number, or a count of bytes followed by those bytes. The runner starts by
-// sending the name of its kernels. A request is an operator's name and then each argument, tagged with its
-// alternative of ops::Value. A reply is an error's kind and message, the results, and the tensors written in place.
+// Everything on the wire is an 8-byte number, or a count of bytes followed by those bytes. A request is an operator's
+// name and then each argument, tagged with its alternative of ops::Value. A reply is an error's kind and message,
+// the results, and the tensors written in place.
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
@@ -138,9 +138,7 @@ void serve_one_call() {
 }  // namespace
 }  // namespace kvstore
 
-int main(int /*count*/, char** arguments) {
-  kvstore::cpu::use_variant(arguments[1]);
+int main() {
   kvstore::cpu::set_thread_count(2);
-  kvstore::send_bytes(kvstore::cpu::current_variant());
   while (std::fflush(stdout) == 0) kvstore::serve_one_call();
 }

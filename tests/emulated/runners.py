@@ -6,7 +6,6 @@ import functools
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -37,7 +36,7 @@ def product_flags():
 @functools.cache
 def build(kind):
     require("make")
-    if kind == "neon":
+    if kind == "qemu-neon":
         require("aarch64-linux-gnu-g++", "qemu-aarch64")
     elif kind.startswith("simde") and not Path("/usr/include/simde").is_dir():
         pytest.skip("SIMDe (libsimde-dev) is not installed")
@@ -46,16 +45,13 @@ def build(kind):
     return BUILD / kind / "runner"
 
 
-@dataclass(frozen=True)
 class Remote(Backend):
-    kind: str = ""  # Which runner the Makefile builds.
-    variant: str = "portable"
+    """Its name says which runner the Makefile builds."""
 
     @contextlib.contextmanager
     def active(self):
-        emulator = ["qemu-aarch64"] if self.kind == "neon" else []
-        with contextlib.closing(Runner([*emulator, build(self.kind), self.variant])) as runner:
-            assert runner.variant == self.variant
+        emulator = ["qemu-aarch64"] if self.name == "qemu-neon" else []
+        with contextlib.closing(Runner([*emulator, build(self.name)])) as runner:
             with runner:
                 yield
             assert runner.calls, "no call reached the runner"
@@ -63,11 +59,10 @@ class Remote(Backend):
 
 def emulated():
     """Every variant that this CPU cannot run."""
-    native = _C.variants()
-    simde = [Remote(f"simde-{name}", kind=f"simde-{name}") for name in X86_VARIANTS if name not in native]
-    return simde if "neon" in native else [*simde, Remote("qemu-neon", kind="neon", variant="neon")]
+    names = [*(f"simde-{variant}" for variant in X86_VARIANTS), "qemu-neon"]
+    return [Remote(name) for name in names if name.partition("-")[2] not in _C.variants()]
 
 
 def sanitized():
     """Every variant that it can, under AddressSanitizer and UBSan."""
-    return [Remote(f"sanitized-{name}", kind="sanitized", variant=name) for name in _C.variants()]
+    return [Remote(f"sanitized-{variant}") for variant in _C.variants()]

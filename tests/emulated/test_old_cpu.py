@@ -15,7 +15,7 @@ from tests.batch import Batch
 
 for kv_dtype in ("f16", "q5_1", "rot4"):
     batch = Batch(DEFAULT, [400, 40], kv_dtype, sparse=kvstore.Sparse(352, dense_layers=0))
-    batch.check([1, 20], sparse=False)
+    batch.check([2, 20])
     batch.cache.recall(0, batch.cache.view(batch.seqs, [1, 1]), batch.queries(2))
 print(kvstore.info()["cpu_isas"])
 """
