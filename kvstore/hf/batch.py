@@ -8,6 +8,7 @@ import torch
 from transformers.cache_utils import LinearAttentionLayer
 
 from kvstore.hf.identity import same_adapters
+from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.passes import OBSERVED_QUERIES
 from kvstore.hf.pool import UNKNOWN, Pool, Row
 
@@ -26,6 +27,7 @@ class Batch:
         self.in_pass = False
         self.packed = False  # the model sees all rows end to end, as one
 
+    @uninterrupted
     def replace(self, rows: list[Row]) -> None:
         old, self.rows = self.rows, rows
         self.measure()
@@ -36,6 +38,7 @@ class Batch:
         self.slots = len(self.rows[0].ids) if self.rows else 0
         self.cross_slots = self.rows[0].cross_length if self.rows else 0
 
+    @uninterrupted
     def select(self, sources: Sequence[int], slots: int | None = None) -> None:
         """Make row `i` the first `slots` slots of the present row `sources[i]`."""
         whole = slots is None or slots == self.slots

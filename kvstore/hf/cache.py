@@ -14,6 +14,7 @@ from kvstore.errors import UnsupportedModelError
 from kvstore.hf import dynamic, saving
 from kvstore.hf.batch import Batch, copy_states, recurrent_layers
 from kvstore.hf.identity import adapters_of
+from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.layers import PagedLayer, make_layers
 from kvstore.hf.layout import Patch, patch_of
 from kvstore.hf.passes import observes
@@ -119,7 +120,7 @@ class PagedCache(DynamicCache):
         batch.pool.check_serves(patch)
         if batch.slots:
             observed = observes(patch.options.sparse)
-            again = observed and not self._recurrent and most < ids.shape[1]
+            again = observed and not self._recurrent  # the prompt's last queries must be read anew
             sources, kept = batch.plan_reuse(ids, most, adapters_of(patch.model), again)
             if kept == 0:
                 self.reset()
@@ -142,6 +143,7 @@ class PagedCache(DynamicCache):
                 f" prompt ({error}): give each question a copy.deepcopy of the cache, or reset() it"
             ) from error
 
+    @uninterrupted
     def _select(self, sources: list[int], slots: int | None = None) -> None:
         if self._batch.rows:
             self._batch.select(sources, slots)
@@ -201,6 +203,7 @@ class PagedCache(DynamicCache):
         if self._batch.rows:
             self._select(torch.arange(len(self._batch.rows))[torch.as_tensor(indices).cpu()].flatten().tolist())
 
+    @uninterrupted
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last `-tokens_to_remove` slots."""
         change = int(tokens_to_remove)
@@ -213,6 +216,7 @@ class PagedCache(DynamicCache):
             if layer.record_past:
                 LinearAttentionLayer.crop(layer, change)
 
+    @uninterrupted
     def reset(self) -> None:
         self._batch.replace([])
         self._batch.prompt_length, self._batch.read_counts = None, (0, 0)

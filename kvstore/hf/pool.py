@@ -5,12 +5,12 @@ import weakref
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from kvstore import KVCache, Sparse
 from kvstore.formats import parse_kv_dtype
+from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.layout import LayerSpec, Options, Patch
 from kvstore.streaming import Streaming
 
@@ -64,7 +64,6 @@ class Pool:
         else:
             streaming = None
         sparse = self.sparse_for(keys[0], options.sparse) if spec.rule and window is None else None
-        optional: dict[str, Any] = {"sparse": sparse, "offload": options.offload}
         cache = KVCache(
             len(keys),
             spec.kv_heads,
@@ -77,7 +76,8 @@ class Pool:
             device=spec.device,
             window=window,
             sink_tokens=streaming.sink_tokens if streaming else 0,
-            **{name: value for name, value in optional.items() if value is not None},
+            sparse=sparse,
+            offload=options.offload,
         )
         return Group(spec, keys, cache, window, streaming, sparse)
 
@@ -102,6 +102,7 @@ class Pool:
         if old.sparse is None and new.sparse is not None:
             raise ValueError("this cache was made without `sparse`, so it has no summaries to retrieve by")
 
+    @uninterrupted
     def collect(self) -> None:
         """Free the sequences of released rows."""
         with self.lock:
@@ -112,6 +113,7 @@ class Pool:
                 else:
                     self.dropped.remove(seqs)
 
+    @uninterrupted
     def release(self, rows: Iterable["Row"]) -> None:
         """Give back the blocks of `rows`."""
         for row in rows:
@@ -128,6 +130,7 @@ class Pool:
         counts = [group.cache.read_counts() for group in self.groups if group.sparse]
         return sum(read for read, _ in counts), sum(total for _, total in counts)
 
+    @uninterrupted
     def new_row(self) -> "Row":
         row = Row(self)
         for group in self.groups:
@@ -167,6 +170,7 @@ class Row:
         differ = ((own != ids) & (own != UNKNOWN) & (ids != UNKNOWN)).nonzero()
         return int(differ[0]) if len(differ) else len(own)
 
+    @uninterrupted
     def fork(self, slots: int | None = None) -> "Row":
         """Return a row that shares the first `slots` slots; `ValueError` if a window has moved past them."""
         slots = len(self.ids) if slots is None else slots

@@ -10,6 +10,7 @@ import torch
 from transformers.cache_utils import LinearAttentionLayer
 
 from kvstore.errors import CorruptFileError
+from kvstore.files import read_file, write_file
 from kvstore.hf.batch import Batch
 from kvstore.hf.identity import adapters_of, config_fingerprint, weights_fingerprint
 from kvstore.hf.pool import PAD, Pool, Row
@@ -35,8 +36,6 @@ def _identity(pool: Pool) -> dict[str, Any]:
 
 def save(batch: Batch, recurrent: list[Any], path: str | os.PathLike[str]) -> None:
     """Write the rows of `batch` and the states of its `recurrent` layers."""
-    from kvstore.files import write_file
-
     pool = batch.pool
     tensors: dict[str, torch.Tensor] = {}
     with pool.lock:
@@ -65,8 +64,6 @@ def save(batch: Batch, recurrent: list[Any], path: str | os.PathLike[str]) -> No
 
 def load(batch: Batch, recurrent: list[Any], path: str | os.PathLike[str]) -> None:
     """Fill an empty `batch` and its `recurrent` layers from a file."""
-    from kvstore.files import read_file
-
     tensors, metadata = read_file(path)
     if _ENTRY not in metadata:
         raise ValueError(f"{path} was not written by PagedCache.save")

@@ -13,6 +13,7 @@ from kvstore.errors import CacheFullError, UnsupportedModelError
 from kvstore.hf.cache import PREFILL_CHUNK_TOKENS, PROGRESS_DELAY_SECONDS, PagedCache, checked_ids
 from kvstore.hf.decoding import Decoder, make_decoder
 from kvstore.hf.identity import adapters_of, same_adapters
+from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.layout import patch_of
 from kvstore.hf.packing import Packing
 from kvstore.hf.passes import OBSERVED_QUERIES, Pass, observes
@@ -77,8 +78,8 @@ class Scheduler:
         self._stats = SchedulerStats()
 
     def __len__(self) -> int:
-        """Requests that have neither finished nor been cancelled."""
-        return len(self._waiting) + len(self._running)
+        """Requests that `step` has yet to report as finished, less those cancelled."""
+        return len(self._waiting) + len(self._running) + sum(finished for _, _, finished in self._news)
 
     def stats(self) -> SchedulerStats:
         return replace(self._stats, used_bytes=self._pool.used_bytes())
@@ -103,6 +104,7 @@ class Scheduler:
         self._added += 1
         return self._added - 1
 
+    @uninterrupted
     def cancel(self, request: int) -> None:
         """Drop an unfinished request and free its blocks."""
         for queue in (self._running, self._waiting):
@@ -118,7 +120,7 @@ class Scheduler:
         """Run one forward pass; return (request, new_token_ids, finished) for each request with news."""
         start = time.perf_counter()
         # Logits and news wait on the scheduler, so that a step that was interrupted is finished by the next one.
-        if self and not any(request.logits is not None for request in self._running):
+        if (self._waiting or self._running) and not any(request.logits is not None for request in self._running):
             self._admit()
             while not self._try_pass():
                 self._preempt()
@@ -127,8 +129,10 @@ class Scheduler:
             if request.logits is not None:
                 self._advance(request, request.logits)
         self._stats.seconds += time.perf_counter() - start
-        news, self._news = self._news, []
-        return news
+        try:
+            return self._news
+        finally:
+            self._news = []
 
     def _try_pass(self) -> bool:
         """Run the next pass, unless the pool is too full for it."""
@@ -164,6 +168,7 @@ class Scheduler:
                 return False
         return True
 
+    @uninterrupted
     def _admit(self) -> None:
         """Start waiting requests, in order, while this step has prompt tokens to spare."""
         backlog = sum(request.decoder.texts.shape[1] - request.done - 1 for request in self._running)
@@ -209,11 +214,15 @@ class Scheduler:
             row.forget_importance()
         return row
 
+    @uninterrupted
     def _plan(self) -> list[tuple[_Request, int]]:
         """The tokens that each row of each request reads in this step."""
         plan, budget = [], self._chunk_tokens
         for request in self._running:
             texts, prompt_length = request.decoder.texts, request.decoder.prompt_length
+            if request.done == texts.shape[1]:  # an interrupt lost the logits of its last pass
+                old, request.rows = request.rows, [row.fork(request.done - 1) for row in request.rows]
+                self._pool.release(old)
             if request.done >= prompt_length:
                 request.rows += [request.rows[0].fork() for _ in range(len(texts) - len(request.rows))]
             # A pass never spans the end of the prompt, where beams part and sparse attention begins.
@@ -256,6 +265,7 @@ class Scheduler:
         self._stats.read_tokens += len(positions)
         return (logits if trims else logits[keep]).float().cpu()
 
+    @uninterrupted
     def _preempt(self) -> None:
         """Send the youngest request back to the head of the queue; it will compute its tokens again."""
         request = self._running.pop()
@@ -264,6 +274,7 @@ class Scheduler:
         self._pool.release(rows)
         self._stats.preemptions += 1
 
+    @uninterrupted
     def _advance(self, request: _Request, logits: torch.Tensor) -> None:
         decoder = request.decoder
         parents, tokens = decoder.advance(logits.expand(len(decoder.texts), -1).clone())

@@ -7,6 +7,7 @@ import torch
 
 from kvstore.hf.batch import copy_states
 from kvstore.hf.cache import PagedCache
+from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.passes import Pass
 
 
@@ -25,14 +26,13 @@ class Transaction:
                 self._begin()
                 output = forward(**inputs)
                 self._commit()
-                self._end()
             except BaseException:
                 self._abort()
-                self._end()
                 raise
         return output
 
     @torch.compiler.disable
+    @uninterrupted
     def _begin(self) -> None:
         # Recurrent layers work on copies, which are also writable if the originals date from inference mode.
         for layer, state in zip(self.cache._recurrent, self.states, strict=True):
@@ -42,18 +42,21 @@ class Transaction:
         self.current.begin()
 
     @torch.compiler.disable
+    @uninterrupted
     def _commit(self) -> None:
         self.current.commit()
         (read, total), (own_read, own_total) = self.batch.pool.read_counts(), self.batch.read_counts
         self.batch.read_counts = own_read + read - self.counts[0], own_total + total - self.counts[1]
+        self._end()
 
     @torch.compiler.disable
+    @uninterrupted
     def _abort(self) -> None:
         self.current.abort()
         for layer, state in zip(self.cache._recurrent, self.states, strict=True):
             vars(layer).update(state)
+        self._end()
 
-    @torch.compiler.disable
     def _end(self) -> None:
         self.batch.in_pass = False
         self.current.end()

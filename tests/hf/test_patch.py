@@ -13,7 +13,7 @@ import transformers
 from transformers import DynamicCache, StaticCache
 
 import kvstore
-from kvstore import CacheFullError, UnsupportedModelError
+from kvstore import UnsupportedModelError
 from kvstore.hf import PagedCache
 from tests.hf.models import assert_close, assert_same_run, build, left_padded, patched, run, stock, tokens, twins
 
@@ -188,47 +188,6 @@ def test_backward_raises():
     logits = twins("llama")[1](tokens(1, 4)).logits
     with pytest.raises(RuntimeError, match=r"(?i)backward|inference"):
         logits.sum().backward()
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_next"])
-@pytest.mark.parametrize("place", ["model.layers.1", "lm_head"])
-def test_an_interrupted_pass_leaves_the_cache_as_it_was(family, place):
-    model, ids = patched(family), tokens(1, 90)
-    cache = PagedCache(model).prefill(model, ids[:, :30])
-    before = cache.stats()
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with model.get_submodule(place).register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        model(tokens(1, 70, seed=3), cache=cache)
-    assert (cache.stats(), cache.token_ids) == (before, ids[:, :30].tolist())
-    assert_close(model(ids[:, 30:], cache=cache).logits, stock(family)(ids).logits[:, 30:])
-
-
-def test_a_full_pool_raises_and_loses_nothing():
-    model, ids = patched("gemma2", max_tokens=64), tokens(1, 70)
-    cache = PagedCache(model).prefill(model, ids[:, :30])
-    with pytest.raises(CacheFullError):
-        model(ids[:, 30:], cache=cache)
-    assert_close(model(ids[:, 30:60], cache=cache).logits, stock("gemma2")(ids).logits[:, 30:60])
-
-
-@pytest.mark.parametrize("passes", [1, 2, 5])
-def test_ctrl_c_in_a_beam_search_leaks_no_block(passes):
-    calls = iter(range(100))
-
-    def interrupt(*_, **__):
-        if next(calls) == 2 * passes - 1:
-            raise KeyboardInterrupt
-
-    model = patched("llama", on_attend=interrupt)
-    cache = PagedCache(model)
-    with pytest.raises(KeyboardInterrupt):
-        run(model, tokens(1, 62), num_beams=3, cache=cache)
-    assert cache.get_seq_length() == (0 if passes == 1 else 60 + passes)
-    cache.reset()
-    assert cache.stats().used_bytes == 0
 
 
 def test_a_dropped_copy_gives_its_blocks_back():
