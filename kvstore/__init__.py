@@ -17,6 +17,7 @@ from .step import Step
 from .streaming import Streaming
 
 if TYPE_CHECKING:
+    from . import distributed as distributed
     from . import hf as hf
     from .hf import patch as patch
     from .hf import unpatch as unpatch
@@ -44,8 +45,8 @@ runtime.apply_forced_isa()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "hf":
-        return importlib.import_module(".hf", __name__)
+    if name in ("hf", "distributed"):
+        return importlib.import_module(f".{name}", __name__)
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module(".hf", __name__), name)
     raise AttributeError(f"module 'kvstore' has no attribute {name!r}")

@@ -7,6 +7,7 @@ import torch
 
 from .errors import CorruptFileError, checked_int
 from .formats import HEADER_TOKENS
+from .pool import Pool
 from .saved_history import expect_tensor, export_history, read_history, restore_anchors
 from .saved_tokens import Tensors, fields_of, flat_shape, gather_tokens, scatter_tokens
 from .sequences import Sequence
@@ -36,7 +37,8 @@ def export_sequence(cache: "PagedStore", seq: int) -> dict[str, torch.Tensor]:
     gone = cache._sequences.released_tokens(sequence) or range(0)
     blocks = sequence.blocks
     if sequence.hole_start is None:
-        tensors = gather_tokens(cache._pool, blocks, sequence.length - len(gone), key_zero=0 not in gone)
+        key_zero = sequence.holds_first_key and 0 not in gone
+        tensors = gather_tokens(cache._pool, blocks, sequence.length - len(gone), key_zero)
     else:
         sinks = gather_tokens(cache._pool, blocks, gone.start, key_zero=True)
         rest = gather_tokens(cache._pool, blocks[cache._sequences.sink_blocks :], sequence.length - gone.stop, False)
@@ -48,10 +50,7 @@ def export_sequence(cache: "PagedStore", seq: int) -> dict[str, torch.Tensor]:
 
 def import_sequence(cache: "PagedStore", tensors: Tensors) -> int:
     description, length, saved_gone = read_description(tensors, geometry_of(cache))
-    flat = {}
-    for name, field in fields_of(cache._pool).items():
-        tokens = 0 if field.first_only and 0 in saved_gone else length - len(saved_gone)
-        flat[name] = expect_tensor(tensors, name, field.dtype, flat_shape(cache._pool, field, tokens))
+    flat = checked_tokens(cache._pool, tensors, length, saved_gone, cache.num_kv_heads)
     try:
         history, anchors = read_history(cache, tensors, description, length) if cache._retrieval else (None, {})
     except (KeyError, TypeError, ValueError) as error:
@@ -95,6 +94,15 @@ def read_description(tensors: Tensors, geometry: dict[str, Any]) -> tuple[dict[s
         if saved[name] != own:
             raise ValueError(f"the sequence was saved with {name} = {saved[name]}, but this cache has {own}")
     return description, length, range(start, stop) or range(0)
+
+
+def checked_tokens(pool: Pool, tensors: Tensors, length: int, released: range, kv_heads: int) -> Tensors:
+    flat = {}
+    for name, field in fields_of(pool).items():
+        tokens = 0 if field.first_only and 0 in released else length - len(released)
+        layers, _, entries, size = flat_shape(pool, field, tokens)
+        flat[name] = expect_tensor(tensors, name, field.dtype, (layers, kv_heads, entries, size))
+    return flat
 
 
 def _released_here(cache: "PagedStore", length: int, saved: range) -> range:

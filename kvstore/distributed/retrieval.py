@@ -1,0 +1,63 @@
+"""Retrieval over a rank's share of the tokens: its sink and local tokens, and the best of those between."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ..options import scoring_arguments
+from ..retrieval import Request
+from ..sparse import Sparse
+from ..step import Step, int_tensor
+from .parts import Part, local_step
+
+
+class _Plan(NamedTuple):
+    sparse: Sparse  # for the keys between
+    between: Step  # ends before the local tokens
+    first_keys: torch.Tensor  # [tokens]: after the sink tokens
+    fixed: torch.Tensor  # [tokens, 1, n]: the sink and local tokens, padded with -1
+
+
+def check_sparse(sparse: Any) -> None:
+    if not isinstance(sparse, Sparse):
+        return
+    for name, refused in (
+        ("reuse_tokens", sparse.reuse_tokens > 1),
+        ("reuse_layers", sparse.reuse_layers > 1),
+        ("preselect", sparse.preselect > 0),
+        ("selector", sparse.selector == "important"),
+    ):
+        if refused:
+            raise ValueError(f"{name}={getattr(sparse, name)!r} cannot be combined with shard='tokens'")
+
+
+def _plan(part: Part, sparse: Sparse) -> _Plan:
+    assert part.budget is not None
+    sinks = [s.deal.held(sparse.sink_tokens) for s in part.stretches]
+    ends = [s.deal.held(s.position + 1 - sparse.local_tokens) for s in part.stretches]
+    rows = list(zip(part.stretches, sinks, ends, strict=True))
+    width = max(sink + stretch.keys - end for stretch, sink, end in rows)
+    fixed = [([*range(sink), *range(end, stretch.keys)] + [-1] * width)[:width] for stretch, sink, end in rows]
+    return _Plan(
+        replace(sparse, budget=part.budget, sink_tokens=0, local_tokens=0),
+        local_step(part.local, part.whole, [(stretch.row, end, 1) for stretch, _, end in rows]),
+        int_tensor(sinks, part.local.device),
+        int_tensor([key for keys in fixed for key in keys], part.local.device).view(len(rows), 1, width),
+    )
+
+
+def choose(part: Part, layer: int, q: torch.Tensor, sparse: Sparse, arguments: dict[str, Any]) -> torch.Tensor:
+    """Return the indices that a sparse part's queries read, int32 [tokens, lists, n], with -1 among them."""
+    if part.retrieval_plan is None:
+        part.retrieval_plan = _plan(part, sparse)
+    plan, retrieval = part.retrieval_plan, part.local._require_retrieval("sparse")
+    scoring = {**scoring_arguments(arguments), "first_keys": plan.first_keys}
+    retrieved = retrieval._select(Request(layer, plan.between, q, part.local.storage(layer), plan.sparse, scoring))
+    fixed = plan.fixed.expand(-1, retrieved.shape[1], -1)
+    if (mask := arguments.get("mask")) is not None and fixed.numel():  # a hidden key is never listed
+        columns = plan.fixed.clamp(0, mask.shape[2] - 1).long().expand(-1, q.shape[1], -1)
+        terms = mask.expand(*q.shape[:2], -1).gather(2, columns)
+        seen = terms if terms.dtype == torch.bool else terms != -torch.inf
+        fixed = fixed.where(seen.unflatten(1, (fixed.shape[1], -1)).any(2), -1)
+    return torch.cat([fixed, retrieved], 2)
