@@ -1,6 +1,7 @@
 """The `kvstore` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -73,6 +74,10 @@ def _generate(arguments: argparse.Namespace) -> int:
     text = arguments.prompt if arguments.prompt_file is None else read_prompt(arguments.prompt_file, arguments.encoding)
     if not text.strip():
         raise ValueError(f"{arguments.prompt_file or 'the prompt'} is empty")
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise ValueError("the prompt holds bytes that are not text in this locale: pass it with --prompt-file")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may lack characters that the model writes
     # What would otherwise fail only after minutes of loading and reading.
     if arguments.load_cache is not None:
         open(arguments.load_cache, "rb").close()

@@ -125,6 +125,7 @@ def test_an_answer_ends_at_the_models_last_position(generate):
         (["--prompt", " \n"], "the prompt is empty"),
         (["--prompt", DOCUMENT * 2], "has 1093 tokens, but the model takes 700"),
         (["--prompt-file", "missing.txt"], "missing.txt: No such file"),
+        (["--prompt", "caf\udce9"], "not text in this locale"),
         (["--prompt-file", "."], "directory"),
         (["--prompt", "x", "--model", "./missing"], "./missing does not exist"),
         (["--prompt", "x", "--model", "."], "config.json"),

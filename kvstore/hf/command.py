@@ -210,7 +210,7 @@ def _answer(
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        past_key_values=cache,
+        cache=cache,
         max_new_tokens=room,
         num_beams=1,
         do_sample=arguments.temperature > 0,

@@ -54,7 +54,8 @@ class Pass:
     def begin(self) -> None:
         """Reserve the new tokens' slots in every layer."""
         _thread.current = self
-        self.pool.collect()
+        if self.pool.dropped:
+            self.pool.collect()
         for index, group in enumerate(self.pool.groups):
             if group.spec.rule is None:
                 continue

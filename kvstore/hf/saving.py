@@ -28,7 +28,7 @@ def _identity(pool: Pool) -> dict[str, Any]:
         "config": config_fingerprint(model),
         "adapters": adapters_of(model),
         "weights": weights_fingerprint(model),
-        "kv_dtype": sorted({"/".join(group.cache.formats) for group in pool.groups}),
+        "kv_dtype": " and ".join(sorted({",".join(group.cache.formats) for group in pool.groups})),
         "streaming": streaming and asdict(streaming),
         "layers per device": [group.keys for group in pool.groups],
     }

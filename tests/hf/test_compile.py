@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+import kvstore
 from tests.hf.models import DECODERS, assert_close, assert_same_run, left_padded, patched, run, stock, tokens
+from tests.hf.test_reuse import adapted
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +57,10 @@ def test_a_compiled_module_runs_with_gradients_on_and_refuses_backward():
 def test_inductor():
     inputs = {**left_padded([30, 7]), "num_beams": 2}
     assert_same_run(run(compiled("llama", "inductor")[0], **inputs), run(stock("llama"), **inputs))
+
+
+def test_a_compiled_base_model_under_an_adapter():
+    reference, model = adapted(), kvstore.patch(adapted())
+    base = model.get_base_model()
+    base.forward = torch.compile(base.forward, backend="eager")
+    assert_close(model(tokens(1, 9)).logits, reference(tokens(1, 9)).logits)
