@@ -7,6 +7,7 @@ import torch
 
 from .errors import CorruptFileError, checked_int
 from .formats import HEADER_TOKENS
+from .ops import call
 from .pool import Pool
 from .saved_history import expect_tensor, export_history, read_history, restore_anchors
 from .saved_tokens import Tensors, fields_of, flat_shape, gather_tokens, scatter_tokens
@@ -141,7 +142,8 @@ def _summarize(cache: "PagedStore", sequence: Sequence) -> None:
     assert cache.sparse is not None
     step = Step(cache._sequences, [Row(sequence, sequence.version, sequence.length, 0, False)], cache.device, False)
     for storage in cache._pool.storage:
-        torch.ops.kvstore._summarize.default(
+        call(
+            torch.ops.kvstore._summarize.default,
             storage.k_pool,
             storage.summaries,
             step.block_table,

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from kvstore.hf.parallel import own_shard
+
 MIXED_ADAPTERS = "mixed"  # matches no model, so such keys are never shared
 _SAMPLED_WORDS = 256  # per tensor, beside the sum of all: tells apart weights that were only reordered
 # Settings that differ between two loads of one model and leave its keys alone.
@@ -53,7 +55,7 @@ def weights_fingerprint(model: Any) -> str:
     for name, weight in model.named_parameters():
         if weight.is_meta:
             raise ValueError(f"{name} is offloaded, so the model cannot be fingerprinted")
-        data = weight.detach().flatten().view(torch.uint8)
+        data = own_shard(weight.detach()).flatten().view(torch.uint8)
         words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data
         sample = words[:: max(len(words) // _SAMPLED_WORDS, 1)].tolist()
         digest.update(repr((name, weight.shape, weight.dtype, int(words.sum(dtype=torch.int32)), sample)).encode())

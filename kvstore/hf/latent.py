@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from kvstore.hf.handles import Handle
+from kvstore.hf.parallel import own_shard
 
 
 def is_latent(module: torch.nn.Module) -> bool:
@@ -20,9 +21,9 @@ def keep_latent(latent: Handle, rotary_key: Handle) -> tuple[Handle, Handle]:
 def absorb(module: Any, query: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return `query` [batch, heads, tokens, dim] in the latent space, and the map [heads, v_dim, rank] out of it."""
     projection, rank, plain = module.kv_b_proj, module.kv_lora_rank, module.qk_nope_head_dim
-    if type(projection) is torch.nn.Linear and not projection.weight.is_meta:
-        weight = projection.weight
-    else:  # adapted, quantized or offloaded: only running the layer tells its matrix
+    weight = own_shard(projection.weight) if type(projection) is torch.nn.Linear else None
+    if weight is None or weight.is_meta or weight.shape != (query.shape[1] * (plain + module.v_head_dim), rank):
+        # Adapted, quantized, offloaded or gathered from other ranks: only running the layer tells its matrix.
         weight = projection(torch.eye(rank, dtype=query.dtype, device=query.device)).T
     weight = weight.reshape(query.shape[1], -1, rank).to(query.dtype)
     folded = torch.einsum("bhtc,hcr->bhtr", query[..., :plain], weight[:, :plain])

@@ -13,6 +13,7 @@ from kvstore.errors import CorruptFileError
 from kvstore.files import read_file, write_file
 from kvstore.hf.batch import Batch
 from kvstore.hf.identity import adapters_of, config_fingerprint, weights_fingerprint
+from kvstore.hf.parallel import own_file
 from kvstore.hf.pool import PAD, Pool, Row
 
 _ENTRY = "paged_cache"
@@ -59,11 +60,12 @@ def save(batch: Batch, recurrent: list[Any], path: str | os.PathLike[str]) -> No
         "prompt_length": batch.prompt_length,
         "rows": [{name: getattr(row, name) for name in _ROW_FIELDS} for row in batch.rows],
     }
-    write_file(path, tensors, {_ENTRY: json.dumps(entry)})
+    write_file(own_file(pool.model(), path), tensors, {_ENTRY: json.dumps(entry)})
 
 
 def load(batch: Batch, recurrent: list[Any], path: str | os.PathLike[str]) -> None:
     """Fill an empty `batch` and its `recurrent` layers from a file."""
+    path = own_file(batch.pool.model(), path)
     tensors, metadata = read_file(path)
     if _ENTRY not in metadata:
         raise ValueError(f"{path} was not written by PagedCache.save")

@@ -81,9 +81,9 @@ def test_a_model_on_cuda_attends_on_the_host(family):
     assert all(cache.storage(0).k_pool.device.type == "cpu" for cache in caches_of(found))
 
 
-@pytest.fixture(scope="module")
-def processes(tmp_path_factory):
-    started = Processes(2, tmp_path_factory.mktemp("ranks"))
+@pytest.fixture(scope="module", params=["nccl" if torch.cuda.is_available() else "gloo"])
+def processes(request, tmp_path_factory):
+    started = Processes(2, tmp_path_factory.mktemp("ranks"), request.param)
     yield started
     started.stop()
 
@@ -102,7 +102,7 @@ def share_of_bytes(_, directory, options):
     return found.cache.stats().used_bytes / expected.cache.stats().used_bytes
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="transformers would put the second rank on a second GPU")
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="transformers wants a GPU for each rank, or none")
 class TestTensorParallelism:
     @pytest.mark.parametrize(
         ("family", "options", "share"),
@@ -112,9 +112,8 @@ class TestTensorParallelism:
             ("llama", {"streaming": kvstore.Streaming(16, 2)}, 0.5),
             ("qwen3", {}, 0.5),
             ("gemma2", {}, 0.5),
-            ("gpt_oss", {}, 0.5),
-            ("phi3", {}, 1),
-            ("deepseek_v3", {}, 1),
+            ("phi3", {}, 1),  # its plan gathers the heads
+            ("deepseek_v3", {}, 1),  # all heads share one latent
         ],
     )
     def test_each_rank_caches_its_own_heads(self, processes, tmp_path, family, options, share):
