@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import dense, footprint, machine, peers, plot, variants
+from benchmarks import dense, disk, footprint, machine, peers, plot, variants
 from benchmarks.suite import Suite
 
 SUITES = {
@@ -25,6 +25,7 @@ SUITES = {
         variants.sparse,
         variants.million,
         footprint.memory,
+        disk.disk,
     )
 }
 

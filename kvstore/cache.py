@@ -59,6 +59,7 @@ class KVCache(PagedStore):
             if layer >= sparse.dense_layers:
                 chosen = self._retrieval.choose(self._request(layer, step, q, sparse, arguments), rows, remember=True)
                 arguments.update(visible=chosen, use_visible=rows.sequences)
+                self._pool.prefetch(layer, step, chosen)
             self._retrieval.count(rows, chosen)
         if self._wants_grad[layer] and not q.requires_grad:
             q = q + _GRADIENT_PROBE

@@ -18,10 +18,18 @@ from .errors import CacheFullError
 from .formats import Layout
 from .memory import HUGE_PAGE_BYTES, HostMemory
 from .pool import FIRST_BLOCKS, Pool
+from .step import Step
 
 # The kernel writes back whole folios, and needs room for all of one as soon as a byte of it is written.
 CLAIM_BYTES = HUGE_PAGE_BYTES
 SPARE_SHARE = 8  # a file that grows claims one part in this many more than it needs, so that it grows seldom
+# Asking for a page costs a few percent of waiting for it, so it pays once about one key in this many needs the disk.
+COLD_SHARE = 16
+
+
+def _pages_read() -> int:
+    """From any disk, by this process so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512 // mmap.PAGESIZE
 
 
 def _whole_claims(size_bytes: int) -> int:
@@ -92,6 +100,12 @@ class FileMemory:
         if first_region < len(self._block_bytes):
             self._map.madvise(advice, self._starts[first_region])
 
+    def fetch(self, region: int, offsets: torch.Tensor, size_bytes: int) -> None:
+        """Start reading `size_bytes`, at most a page, from each of a region's `offsets`."""
+        pages = (torch.cat([offsets, offsets + (size_bytes - 1)]) // mmap.PAGESIZE).unique()
+        for start in (pages * mmap.PAGESIZE + self._starts[region]).tolist():
+            self._map.madvise(mmap.MADV_WILLNEED, start, mmap.PAGESIZE)
+
 
 def _allocate(descriptor: int, start: int, size_bytes: int) -> None:
     if hasattr(os, "posix_fallocate"):
@@ -144,7 +158,7 @@ class DiskPool(Pool):
         host = HostMemory([heads * summary_bytes] * layers, max_blocks) if summary_bytes else None
         memory = self._file if host is None else _SplitMemory(self._file, host, layers)
         super().__init__(layers, heads, block_size, layouts, summary_bytes, max_blocks, memory=memory)
-        self._scattered = False
+        self._scattered, self._pages_read = False, _pages_read()
         _pools.add(self)
 
     def expect_reads(self, scattered: bool, first_layer: int) -> None:
@@ -152,6 +166,22 @@ class DiskPool(Pool):
         if scattered != self._scattered:
             self._scattered = scattered
             self._file.advise(first_layer * len(self.layouts), mmap.MADV_RANDOM if scattered else mmap.MADV_NORMAL)
+
+    def prefetch(self, layer: int, step: Step, keys: torch.Tensor) -> None:
+        """If the last layer went to the disk, ask for all pages at once. The kernel would wait for each in turn."""
+        if torch.compiler.is_compiling():
+            return
+        before, self._pages_read = self._pages_read, _pages_read()
+        if (self._pages_read - before) * COLD_SHARE < keys.numel() or step.released_blocks is not None:
+            return
+        lists = max(keys.shape[1], self.heads)
+        keys = keys.expand(-1, lists, -1)
+        token, listed, _ = (keys >= 0).nonzero().unbind(1)
+        keys, rows = keys[keys >= 0], torch.bucketize(token, step.cu_seqlens_q[1:], right=True)
+        heads = step.block_table[rows, keys // self.block_size].long() * self.heads + listed // (lists // self.heads)
+        for index, layout in enumerate(self.layouts):
+            region, starts = layer * len(self.layouts) + index, heads * layout.head_bytes(self.block_size)
+            self._file.fetch(region, starts + keys % self.block_size * layout.row_bytes, layout.row_bytes)
 
     def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size_bytes = torch.Size(shape).numel() * dtype.itemsize

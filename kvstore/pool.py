@@ -1,11 +1,14 @@
 """The tensors that hold a cache's blocks, and what is done to a block in every layer at once."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from .formats import HEADER_TOKENS, Layout
 from .memory import HostMemory, Memory
+
+if TYPE_CHECKING:
+    from .step import Step
 
 FIRST_BLOCKS = 64  # of a pool that grows
 
@@ -54,6 +57,9 @@ class Pool:
 
     def expect_reads(self, scattered: bool, first_layer: int) -> None:
         """Say whether the next step retrieves single keys from `first_layer` on. It matters to a pool on disk."""
+
+    def prefetch(self, layer: int, step: "Step", keys: torch.Tensor) -> None:
+        """Say that a step is about to read `keys` [tokens, lists, n]. It matters to a pool on disk."""
 
     def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Return a tensor on the host that may be as large as the pool."""

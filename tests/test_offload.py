@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvstore
+from kvstore import disk
 from tests.accuracy import FORMATS, assert_same
 from tests.backends import DEFAULT
 from tests.batch import Batch
@@ -90,6 +91,25 @@ def test_only_sparse_layers_of_sparse_steps_give_up_reading_ahead(tmp_path):
     assert ["rr" in flags for flags in mappings(tmp_path)] == [False, True]
     batch.cache.view(batch.seqs, [2])
     assert not any("rr" in flags for flags in mappings(tmp_path))
+
+
+@pytest.mark.parametrize("granularity", ["layer", "kv_head", "q_head"])
+def test_a_cold_cache_asks_for_just_the_rows_that_it_will_read(tmp_path, monkeypatch, granularity):
+    sparse = kvstore.Sparse(64, sink_tokens=4, local_tokens=4, dense_layers=0, granularity=granularity)
+    batch, asked = Batch(DEFAULT, [300, 10, 500], layers=2, sparse=sparse, offload=tmp_path), []
+    cache, step, q = batch.cache, batch.cache.view(batch.seqs, [1, 1, 1]), batch.queries(3)
+    fetch = disk.FileMemory.fetch
+    monkeypatch.setattr(disk.FileMemory, "fetch", lambda *args: (asked.append(args[1:3]), fetch(*args)))
+    monkeypatch.setattr(disk, "_pages_read", lambda: 0)
+    warm = cache.attend(1, step, q)
+    assert not asked
+    monkeypatch.setattr(disk, "_pages_read", lambda: 2**40)
+    assert_same(cache.attend(1, step, q), warm)
+    assert [region for region, _ in asked] == [2, 3]
+    chosen = cache.select(1, step, q)
+    chosen = chosen.repeat_interleave(4 // chosen.shape[1], 1)
+    wanted = {x for seq in (0, 2) for h in range(4) for x in cache.get(1, seq)[1][chosen[seq, h], h // 2, 0].tolist()}
+    assert set(cache._pool.parts[1][1].flatten().view(torch.float32)[asked[1][1] // 4].tolist()) == wanted
 
 
 @pytest.mark.parametrize("failure", [errno.ENOSPC, errno.EDQUOT])

@@ -119,6 +119,7 @@ class TokenShards(Shards):
             own = part.arguments(arguments)
             if sparse is not None and part.budget is not None:
                 own["visible"] = retrieval.choose(part, layer, queries, sparse, own)
+                self.local._pool.prefetch(layer, part.step, own["visible"])
             return self.local._attend(layer, part.step, queries, own)
 
         def attend_all() -> tuple[torch.Tensor, torch.Tensor]:
