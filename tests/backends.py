@@ -13,6 +13,7 @@ class Backend:
 
     name: str
     device: str = "cpu"
+    gpu_kernels: bool = False  # Real or simulated.
 
     def active(self):
         return contextlib.nullcontext()

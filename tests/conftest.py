@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import backends
 from tests.emulated import runners
+from tests.simt import gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -20,10 +21,9 @@ def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     chosen = list(backends.available())
     if not marks & {"slow", "native"}:
-        chosen += [
-            pytest.param(each, marks=() if "emulated" in marks else pytest.mark.slow) for each in runners.emulated()
-        ]
-        chosen += [pytest.param(each, marks=pytest.mark.slow) for each in runners.sanitized()]
+        by_default = () if "emulated" in marks else pytest.mark.slow
+        chosen += [pytest.param(each, marks=by_default) for each in [*runners.emulated(), gpu.PLAIN]]
+        chosen += [pytest.param(each, marks=pytest.mark.slow) for each in [*runners.sanitized(), gpu.SANITIZED]]
     metafunc.parametrize("backend", chosen, indirect=True, ids=lambda backend: backend.name)
 
 

@@ -1,0 +1,128 @@
+// What the four kernels of `select` share. They make the choice of cpu/select.h without its sequential loop:
+//
+//   open.cu    finds the allowed keys of each list, and takes the sink, local, reused and preselected ones
+//   score.cu   estimates a score for each query head and *item*: a key under `sketch`, and otherwise a block
+//   rank.cu    sorts each head's best items; an item's *turn* is the first at which any head of the list asks for it
+//   choose.cu  takes items in the order of their turns until the budget is spent, and writes the list
+//
+// Keys are counted by their *index* in the block table's row, which leaves out released blocks.
+#pragma once
+
+#include "cuda/passes.h"
+
+namespace kvstore::cuda {
+
+// What a list has in place of room in its budget. A refused list is filled with its code, which `attend` refuses too.
+constexpr int32_t kSkipped = -1;
+constexpr int32_t kRefused = -2;
+
+/// Work on some of a step's tokens, from `first_token` on. Workspaces are indexed from that one.
+struct Selection {
+  SelectParams params;
+  Verdicts verdicts;
+  int64_t first_token = 0;
+  int64_t tokens = 0;
+  int lists = 0;
+  int list_heads = 0;
+  int item_keys = 0;
+  int64_t words = 0;          // of a set of keys
+  int64_t items = 0;          // of a table's row
+  int64_t sort_capacity = 0;  // a power of two
+  uint32_t* sets = nullptr;   // [tokens, lists, 3, words]
+  int32_t* rooms = nullptr;   // [tokens, lists]: keys left to retrieve
+  uint32_t* turns = nullptr;  // [tokens, lists, items]
+  float* scores = nullptr;    // [tokens, heads, items]
+  uint64_t* ranked = nullptr;        // [tokens, heads, sort_capacity]: see `rank_key`
+  int32_t* ranked_counts = nullptr;  // [tokens, heads]
+
+  KVSTORE_DEVICE int64_t list_row(int64_t token, int list) const { return (token - first_token) * lists + list; }
+  KVSTORE_DEVICE int64_t head_row(int64_t token, int head) const {
+    return (token - first_token) * params.q.heads() + head;
+  }
+};
+
+void open_lists(const Selection& selection);
+void score_items(const Selection& selection);
+void rank_items(const Selection& selection);
+void choose_keys(const Selection& selection);
+
+/// Never 0. Higher scores, and among equals later items, have larger keys. Adding zero joins the two zeros.
+KVSTORE_DEVICE uint64_t rank_key(float score, int64_t item) {
+  const uint32_t bits = bits_of(score + 0.0f);
+  return uint64_t{(bits >> 31) != 0 ? ~bits : bits | 0x80000000u} << 32 | static_cast<uint32_t>(item);
+}
+KVSTORE_DEVICE int64_t item_of(uint64_t key) { return static_cast<uint32_t>(key); }
+
+/// One query, of a sequence that has passed its check.
+struct Chooser {
+  const Selection& selection;
+  Sequence sequence;
+  int64_t token;
+  int64_t place;
+  KeyRange released;
+  int64_t limit;  // later keys are not looked at, so a choice is the same whenever it is made
+
+  KVSTORE_DEVICE Chooser(const Selection& all, int64_t query)
+      : selection(all),
+        sequence(all.params.scoring, all.params.paging, sequence_of(all.params.paging, query)),
+        token(query),
+        place(sequence.query_place(query)),
+        released(all.params.paging.released_keys(sequence.index)),
+        limit(greater<int64_t>(sequence.keys_to_read(place, place).recent.end, 0)) {}
+
+  KVSTORE_DEVICE int64_t key_at(int64_t index) const { return index < released.begin ? index : index + released.size(); }
+  KVSTORE_DEVICE int64_t index_of(int64_t key) const {
+    return key <= released.begin ? key : greater(key - released.size(), released.begin);
+  }
+
+  /// The indices in use: whole blocks up to the limit.
+  KVSTORE_DEVICE int64_t indices() const { return round_up(index_of(limit), selection.params.paging.block_size); }
+  KVSTORE_DEVICE int64_t words() const { return indices() / kLanes; }
+  KVSTORE_DEVICE StoredHead keys_of(int head) const {
+    return {selection.params.k_pool, selection.params.paging, sequence.index, head / selection.params.group()};
+  }
+};
+
+/// One list's sets of indices. A key is *open* if it is allowed and not yet taken.
+struct KeySets {
+  uint32_t* allowed;
+  uint32_t* taken;
+  uint32_t* fixed;  // the sink and local tokens
+
+  KVSTORE_DEVICE KeySets(const Selection& selection, int64_t token, int list)
+      : allowed(selection.sets + 3 * selection.words * selection.list_row(token, list)),
+        taken(allowed + selection.words),
+        fixed(taken + selection.words) {}
+
+  KVSTORE_DEVICE uint32_t open_word(int64_t word) const { return allowed[word] & ~taken[word]; }
+
+  /// Of the `item`th run of `keys` indices: one, or whole words.
+  KVSTORE_DEVICE int open_keys(int64_t item, int keys) const {
+    if (keys == 1) return static_cast<int>(open_word(item >> 5) >> (item & 31)) & 1;
+    int count = 0;
+    for (int word = 0; word < keys / kLanes; ++word) count += count_bits(open_word(item * (keys / kLanes) + word));
+    return count;
+  }
+
+  KVSTORE_DEVICE void take(int64_t item, int keys) const {
+    if (keys == 1) return atomic_or(taken + (item >> 5), 1u << (item & 31));
+    for (int64_t word = item * (keys / kLanes); word < (item + 1) * (keys / kLanes); ++word) taken[word] = allowed[word];
+  }
+
+  /// Takes `item_at(0)`, `item_at(1)` and so on, passing over negative ones, until one's open keys exceed the room.
+  /// Returns the room left, which is negative after that. All threads call it.
+  template <class ItemAt>
+  KVSTORE_DEVICE int64_t take_in_order(int64_t count, int keys, int64_t room, ItemAt item_at) const {
+    for (int64_t first = 0; first < count && room > 0; first += thread_count()) {
+      const int64_t item = first + thread_index() < count ? item_at(first + thread_index()) : -1;
+      const int cost = item >= 0 ? open_keys(item, keys) : 0;
+      const RunningSum<int> spent = running_sum(cost);
+      if (cost > 0 && spent.before + cost <= room) take(item, keys);
+      room -= spent.total;
+      sync_threads();
+    }
+    return room;
+  }
+};
+
+}  // namespace kvstore::cuda

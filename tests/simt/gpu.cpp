@@ -1,0 +1,51 @@
+// Puts the simulated GPU behind ../emulated/runner.cpp, in place of the CPU back end.
+//
+// SIMT_SEED orders the threads. SIMT_PROCESSORS and SIMT_SHARED_BYTES describe the GPU.
+#include <cstdlib>
+#include <vector>
+
+#include "cpu/backend.h"
+#include "cpu/threads.h"
+#include "cuda/backend.h"
+#include "machine.h"
+
+namespace kvstore {
+namespace {
+
+int setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoi(text) : otherwise;
+}
+
+class SimulatedContext final : public cuda::Context {
+ public:
+  SimulatedContext() {
+    processors = setting("SIMT_PROCESSORS", 3);
+    shared_bytes = setting("SIMT_SHARED_BYTES", 163 * 1024);
+  }
+
+  /// All ones is NaN in every float type, which shows up a read of what was never written.
+  void* allocate(int64_t bytes) override { return workspaces_.emplace_back(bytes, 0xff).data(); }
+
+ private:
+  std::vector<std::vector<uint8_t>> workspaces_;
+};
+
+template <auto kKernel, class Params>
+void simulate(const Params& params) {
+  SimulatedContext context;
+  kKernel(params);
+}
+
+}  // namespace
+
+void cpu::set_thread_count(int /*threads*/) { simt::seed(setting("SIMT_SEED", 1)); }
+
+const Kernels& cpu::checked_kernels() {
+  static constexpr Kernels kSimulated{simulate<cuda::update>, simulate<cuda::get>,      simulate<cuda::attend>,
+                                      simulate<cuda::mass>,   simulate<cuda::select>,   simulate<cuda::anchors>,
+                                      simulate<cuda::merge>,  simulate<cuda::summarize>};
+  return kSimulated;
+}
+
+}  // namespace kvstore
