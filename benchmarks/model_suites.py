@@ -38,7 +38,8 @@ def _text(tokens: int) -> torch.Tensor:
 
 def _decode_step(model: Any, context: int, options: dict[str, Any] | None) -> Case:
     """One more token after `context` random ones, whose values do not change the time."""
-    model, config = copy.deepcopy(model), model.config
+    weights = {id(weight): weight for weight in model.parameters()}  # shared, so that no case has luckier pages
+    model, config = copy.deepcopy(model, weights), model.config
     cache = transformers.DynamicCache(config=config)
     for layer in range(config.num_hidden_layers):
         cache.update(*torch.randn(2, 1, config.num_key_value_heads, context, config.head_dim).to(model.dtype), layer)
@@ -61,7 +62,7 @@ def decode(suite: Suite) -> None:
             )
             for name, options in cases.items()
         }
-        stock, ours, *_ = suite.time(builders, rounds=21, cold=False).values()
+        stock, ours, *_ = suite.time(builders, rounds=41, cold=False).values()
         if context == 16:
             suite.at_most("time over stock's at 16 tokens", ours / stock, 1.1)
         else:

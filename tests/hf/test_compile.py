@@ -64,3 +64,11 @@ def test_a_compiled_base_model_under_an_adapter():
     base = model.get_base_model()
     base.forward = torch.compile(base.forward, backend="eager")
     assert_close(model(tokens(1, 9)).logits, reference(tokens(1, 9)).logits)
+
+
+def test_retrieval_and_streaming_in_a_full_graph():
+    sparse = kvstore.Sparse(80, sink_tokens=4, local_tokens=8, dense_layers=0, selector="minmax", preselect=1)
+    for options in ({"sparse": sparse, "kv_dtype": "f16"}, {"streaming": kvstore.Streaming(12, 3)}):
+        torch.compiler.reset()
+        found, expected = compiled("llama", **options)[0], patched("llama", **options)
+        assert_same_run(run(found, tokens(1, 200)), run(expected, tokens(1, 200)))

@@ -3,10 +3,12 @@
 import copy
 import gc
 import inspect
+import pickle
 import subprocess
 import sys
 import threading
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -217,3 +219,19 @@ def test_copies_of_one_cache_answer_in_several_threads():
         thread.join()
     for number, prompt in enumerate(prompts):
         assert_same_run(found[number], run(reference, prompt))
+
+
+def test_a_model_with_layers_on_disk(tmp_path):
+    model = build("deepseek_v3")
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    accelerate.dispatch_model(model, {**places, "model.layers.1": "disk"}, offload_dir=tmp_path)
+    assert_same_run(run(kvstore.patch(model), tokens(2, 9)), run(stock("deepseek_v3"), tokens(2, 9)))
+
+
+def test_a_patched_model_can_be_saved_and_pickled(tmp_path):
+    model, expected = kvstore.patch(build("llama")), run(stock("llama"), tokens(1, 9))
+    model.save_pretrained(tmp_path)
+    assert type(run(type(model).from_pretrained(tmp_path), tokens(1, 9)).cache) is DynamicCache
+    found = run(pickle.loads(pickle.dumps(model)), tokens(1, 9))
+    assert isinstance(found.cache, PagedCache)
+    assert_same_run(found, expected)

@@ -101,3 +101,10 @@ def test_a_model_whose_positions_are_more_than_a_rotation_is_refused(family):
 def test_streaming_checks_its_fields(fields, error):
     with pytest.raises(error, match=r"window|sink_tokens"):
         Streaming(*fields)
+
+
+def test_a_stream_speculates_and_rolls_back_as_it_decodes():
+    model, prompt = patched("llama", streaming=STREAM), tokens(1, 10).repeat(1, 40)
+    expected = run(model, prompt, max_new_tokens=12)
+    cache = PagedCache(model).prefill(model, prompt, chunk_tokens=64)
+    assert_same_run(run(model, prompt, max_new_tokens=12, prompt_lookup_num_tokens=4, cache=cache), expected)
