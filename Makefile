@@ -9,10 +9,7 @@ export KVSTORE_CUDA ?= 0
 endif
 
 NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
-
-# Variants first, as they take longest. One of the three AVX-512 builds of the same source is enough.
-VARIANTS := $(filter-out %/avx512.cpp %/avx512_vnni.cpp,$(wildcard csrc/cpu/variants/*.cpp))
-TIDIED := $(VARIANTS) $(wildcard csrc/cpu/*.cpp csrc/ops/*.cpp) csrc/bindings/cpu_library.cpp csrc/bindings/module.cpp
+TIDIED := $(wildcard csrc/cpu/variants/*.cpp csrc/cpu/*.cpp csrc/ops/*.cpp csrc/bindings/cpu_library.cpp csrc/bindings/module.cpp)
 TIDY_FLAGS = -std=c++20 -Icsrc -DTORCH_TARGET_VERSION=0x020a000000000000 $(addprefix -isystem,$(INCLUDES))
 INCLUDES = $(shell $(RUN) -c "import sysconfig as s, pybind11 as p; \
   print(s.get_path('include'), p.get_include(), s.get_path('platlib') + '/torch/include')")

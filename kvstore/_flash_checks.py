@@ -7,9 +7,10 @@ has to be refused before the first one writes, and under flash-attn's names.
 import torch
 from torch import Tensor
 
-_FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+from .formats import FLOAT_DTYPES
+from .paged import LARGEST_HEAD_DIM
+
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
-_MAX_HEAD_DIM = 576
 
 
 def _shape(
@@ -29,7 +30,7 @@ def _shape(
 
 def floats(name: str, x: Tensor, q: Tensor, **sizes: int | None) -> torch.Size:
     """Return the shape of `x`, having matched it to `sizes`, in which `None` is any size."""
-    return _shape(name, x, q, _FLOAT_DTYPES, sizes)
+    return _shape(name, x, q, tuple(FLOAT_DTYPES.values()), sizes)
 
 
 def ints(name: str, x: Tensor, q: Tensor, **sizes: int | None) -> torch.Size:
@@ -42,8 +43,8 @@ def caches(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str, **leading:
     if kv_heads == 0 or q.shape[-2] == 0 or q.shape[-2] % kv_heads != 0:
         raise ValueError(f"q has {q.shape[-2]} heads, but must have a multiple of the {kv_heads} of {k_name}")
     for name, size in ((k_name, dim), (v_name, v_dim)):
-        if not 1 <= size <= _MAX_HEAD_DIM:
-            raise ValueError(f"{name} has head size {size}, but it must be from 1 to {_MAX_HEAD_DIM}")
+        if not 1 <= size <= LARGEST_HEAD_DIM:
+            raise ValueError(f"{name} has head size {size}, but it must be from 1 to {LARGEST_HEAD_DIM}")
 
 
 def new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor) -> int:

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvstore import _flash_checks as checks
+from . import _flash_checks as checks
+from . import cuda
+from .errors import LONGEST_SEQUENCE
+from .ops import call
 
-_LONGEST_SEQUENCE = 2**31 - 1
 _UNPAGED_NOTE = "without paging, a block is one row of k_cache, and cache_batch_idx takes the place of block_table"
 
 
@@ -54,6 +56,7 @@ def flash_attn_with_kvcache(
     """
     batch, queries, heads, _ = checks.floats("q", q, q, batch=None, queries=None, heads=None, dim=None)
     checks.caches(q, k_cache, v_cache, "k_cache", "v_cache", blocks=None, slots=None)
+    cuda.vet(q)
     window, lookahead = _reach(window_size)
     slopes = checks.modifiers(q, batch, softmax_scale, softcap, alibi_slopes)
     table = _table(q, block_table, cache_batch_idx, cache_leftpad)
@@ -79,7 +82,8 @@ def flash_attn_with_kvcache(
     try:
         if k is not None and v is not None:
             _append(k_cache, v_cache, k, v, table, lengths)
-        out, lse = torch.ops.kvstore.attend(
+        out, lse = call(
+            torch.ops.kvstore.attend.default,
             q.flatten(0, 1),
             k_cache,
             v_cache,
@@ -94,9 +98,9 @@ def flash_attn_with_kvcache(
             softcap=softcap,
             alibi_slopes=slopes,
         )
-    except (ValueError, IndexError) as error:
+    except ValueError as error:
         if block_table is None and "block_table" in str(error):
-            raise type(error)(f"{error} ({_UNPAGED_NOTE})") from None
+            raise ValueError(f"{error} ({_UNPAGED_NOTE})") from None
         raise
     out = out.view(batch, queries, heads, v_cache.shape[-1])
     return (out, _flash_lse(lse.view(batch, queries, heads))) if return_softmax_lse else out
@@ -138,6 +142,7 @@ def flash_attn_varlen_func(
     checks.floats("q", q, q, tokens=None, heads=None, dim=None)
     (starts,) = checks.ints("cu_seqlens_q", cu_seqlens_q, q, starts=None)
     checks.ints("cu_seqlens_k", cu_seqlens_k, q, starts=starts)
+    cuda.vet(q)
     window, lookahead = _reach(window_size)
     slopes = checks.modifiers(q, starts - 1, softmax_scale, softcap, alibi_slopes)
 
@@ -153,7 +158,8 @@ def flash_attn_varlen_func(
         k, v = (x[None] if len(x) else x.new_zeros(1, 1, *x.shape[1:]) for x in (k, v))
         block_table = lengths.new_zeros(starts - 1, 1)
 
-    out, lse = torch.ops.kvstore.attend(
+    out, lse = call(
+        torch.ops.kvstore.attend.default,
         q,
         k,
         v,
@@ -175,7 +181,7 @@ def _reach(window_size: Sequence[int] | Tensor) -> tuple[int, int]:
     """The operator's `window`, which counts the query and is 0 for none, and its `lookahead`."""
     if len(window_size) != 2:
         raise ValueError(f"window_size is {window_size}, but must be (left, right)")
-    left, right = (max(-1, min(int(side), _LONGEST_SEQUENCE - 1)) for side in window_size)
+    left, right = (max(-1, min(int(side), LONGEST_SEQUENCE - 1)) for side in window_size)
     return left + 1, right
 
 
@@ -210,9 +216,9 @@ def _token_starts(x: Tensor) -> Tensor:
 def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor) -> None:
     # Two calls, since the caches may be views of one tensor, which a compiled call that wrote both would copy.
     # Each checks every page that attention is about to read, so a bad one stops the append before it starts.
-    step = (table, lengths, _token_starts(k))
-    torch.ops.kvstore.update(k_cache, None, k.detach().flatten(0, 1), None, *step, check_history=True)
-    torch.ops.kvstore.update(None, v_cache, None, v.detach().flatten(0, 1), *step, check_history=True)
+    update, step = torch.ops.kvstore.update.default, (table, lengths, _token_starts(k))
+    call(update, k_cache, None, k.detach().flatten(0, 1), None, *step, check_history=True)
+    call(update, None, v_cache, None, v.detach().flatten(0, 1), *step, check_history=True)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, first_slots: Tensor, stride: int, interleaved: bool) -> Tensor:

@@ -145,7 +145,7 @@ def test_the_drop_in_compiles_with_every_feature_and_still_refuses_bad_lengths(d
     check_with_kvcache(compiled, call)
     before = call["k_cache"].clone()
     call["cache_leftpad"][0] = -1
-    with pytest.raises((ValueError, IndexError)):
+    with pytest.raises((ValueError, RuntimeError), match="cache_seqlens"):
         compiled(**call)
     assert_same(call["k_cache"], before)
 

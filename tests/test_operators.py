@@ -4,11 +4,18 @@ import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
+import kvstore
 from tests.accuracy import assert_attention, assert_same
 from tests.op_calls import OPERATORS, ints, ops, valid_calls
 
-REFUSED = (ValueError, TypeError, IndexError)
+REFUSED = (ValueError, IndexError)
+
+
+def run(name, arguments):
+    """Raises ValueError for a wrong argument under every version of torch, as the raw operator cannot."""
+    return kvstore.ops.call(getattr(ops, name).default, **arguments)
 
 
 def test_every_operator_has_a_call_here():
@@ -63,7 +70,7 @@ def test_a_bad_id_or_length_is_named_before_anything_is_written(default_backend,
     call[argument][index] = value
     before = call["k_pool"].zero_().clone()
     with pytest.raises(REFUSED, match=message):
-        getattr(ops, name)(**call)
+        run(name, call)
     assert_same(call["k_pool"], before)
 
 
@@ -110,8 +117,7 @@ def spoiled(value, rng):
 
 def fuzz(name, rounds):
     """Spoil one to three arguments of a valid call. Each must then work or be refused, and write nothing if refused."""
-    rng, op = random.Random(name), getattr(ops, name).default
-    parameters = op._schema.arguments
+    rng, parameters = random.Random(name), getattr(ops, name).default._schema.arguments
     defaults = {each.name: each.default_value for each in parameters if each.default_value is not None}
     optional = {each.name for each in parameters if "Optional" in str(each.type)}
     settings = [("bf16", "minmax"), ("rot4", "sketch"), ("q5_1", "important")]
@@ -127,13 +133,27 @@ def fuzz(name, rounds):
         pools = [call[key] for key in ("k_pool", "v_pool", "summaries") if call.get(key) is not None]
         before = [pool.contiguous().flatten().view(torch.uint8).clone() for pool in pools]
         try:
-            op(**call)
+            results = run(name, call)
         except REFUSED:
             refused += 1
             assert_same([pool.contiguous().flatten().view(torch.uint8) for pool in pools], before)
+        else:
+            assert all(result.nbytes < 2**24 for result in tree_leaves(results) if result is not None)
     assert rounds / 10 < refused < rounds
 
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_spoiled_arguments_are_refused_or_harmless(backend, name):
     fuzz(name, 400)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPERATORS)
+def test_spoiled_arguments_at_length(backend, name):
+    fuzz(name, 5000)
+
+
+@pytest.mark.parametrize(("name", "size"), [("get", "stop"), ("select", "width"), ("_mass", "longest")])
+def test_a_result_larger_than_the_block_table_allows_is_refused_before_it_is_allocated(name, size):
+    with pytest.raises(REFUSED, match=size):
+        run(name, valid_calls("bf16", "minmax")[name] | {size: 2**31 - 1})
