@@ -1,10 +1,14 @@
 """Ranks in real processes on the loopback interface, started once and given one function after another."""
 
-import multiprocessing
+import contextlib
+import io
+import multiprocessing.connection
 import os
+import runpy
 import sys
 import traceback
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,6 +34,13 @@ def _serve(rank, count, rendezvous, backend, pipe):
             pipe.send((None, function(groups.get(size), *args)))
         except BaseException:
             pipe.send((f"on rank {rank}:\n{traceback.format_exc()}", None))
+
+
+def example_output(_, name, function, *args):
+    """What a function of an example prints on this rank."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(Path(__file__).parents[1] / "examples" / name))[function](*args)
+    return printed.getvalue()
 
 
 class Processes:

@@ -15,8 +15,10 @@ from kvstore.hf.batch import Batch
 from kvstore.hf.identity import adapters_of, config_fingerprint, weights_fingerprint
 from kvstore.hf.parallel import own_file
 from kvstore.hf.pool import PAD, Pool, Row
+from kvstore.saved_layers import join_layers
 
 _ENTRY = "paged_cache"
+_GROUPS = "layers per device"  # recorded with the model, but free to differ
 _ROW_FIELDS = ("length", "cross_length", "floor", "origin", "adapters")
 
 
@@ -31,7 +33,7 @@ def _identity(pool: Pool) -> dict[str, Any]:
         "weights": weights_fingerprint(model),
         "kv_dtype": " and ".join(sorted({",".join(group.cache.formats) for group in pool.groups})),
         "streaming": streaming and asdict(streaming),
-        "layers per device": [group.keys for group in pool.groups],
+        _GROUPS: [group.keys for group in pool.groups],
     }
 
 
@@ -73,12 +75,13 @@ def load(batch: Batch, recurrent: list[Any], path: str | os.PathLike[str]) -> No
     try:
         entry = json.loads(metadata[_ENTRY])
         for name, current in identity.items():
-            if (saved := entry["model"][name]) == current:
+            if (saved := entry["model"][name]) == current or name == _GROUPS:
                 continue
             if name in ("config", "weights"):
                 raise ValueError(f"{path} was saved from another model: the fingerprint of its {name} differs")
             raise ValueError(f"{path} was saved with {name} {saved or None}, but the model has {current or None}")
-        batch.replace([_load_row(batch.pool, tensors, number, row) for number, row in enumerate(entry["rows"])])
+        groups = entry["model"][_GROUPS]
+        batch.replace([_load_row(batch.pool, tensors, groups, number, row) for number, row in enumerate(entry["rows"])])
         batch.prompt_length = entry["prompt_length"]
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise CorruptFileError(f"{path} is not a whole PagedCache: {error!r}") from error
@@ -92,14 +95,21 @@ def load(batch: Batch, recurrent: list[Any], path: str | os.PathLike[str]) -> No
         layer.cumulative_length_linear.fill_(batch.slots)
 
 
-def _load_row(pool: Pool, tensors: dict[str, torch.Tensor], number: int, fields: dict[str, Any]) -> Row:
+def _load_row(
+    pool: Pool, tensors: dict[str, torch.Tensor], groups: list[list[int]], number: int, fields: dict[str, Any]
+) -> Row:
     row = Row(pool)
     row.ids = array("i", tensors[f"row.{number}.ids"].tolist())
     for name in _ROW_FIELDS:
         setattr(row, name, fields[name])
-    for index, group in enumerate(pool.groups):
-        prefix = f"row.{number}.group.{index}."
-        own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    saved = [
+        {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        for prefix in (f"row.{number}.group.{index}." for index in range(len(groups)))
+    ]
+    places = {key: (saved[index], layer) for index, keys in enumerate(groups) for layer, key in enumerate(keys)}
+    for group in pool.groups:
+        moved = group.keys not in groups
+        own = join_layers([places[key] for key in group.keys]) if moved else saved[groups.index(group.keys)]
         row.seqs.append(group.cache.import_sequence(own))
         expected = len(row.ids) - row.ids.count(PAD) if group.spec.rule else row.cross_length
         if group.cache.length(row.seqs[-1]) != expected:

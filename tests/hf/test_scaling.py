@@ -1,14 +1,20 @@
 """Patched models whose cache is offloaded, or whose layers or heads are spread over devices."""
 
 import copy
+import runpy
+import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, DistributedConfig
 
 import kvstore
+from kvstore.hf.layout import patch_of
 from tests.hf.models import assert_same_run, build, left_padded, patched, run, stock, tokens
-from tests.processes import Processes
+from tests.processes import Processes, example_output
+from tests.test_cli import save_model
 
 SPARSE = kvstore.Sparse(48, sink_tokens=4, local_tokens=8, dense_layers=1)
 
@@ -40,6 +46,21 @@ def test_a_saved_cache_goes_on_from_disk_with_retrieval(tmp_path):
     assert found.cache.stats().read_share < 0.7
 
 
+@pytest.mark.parametrize("split_first", [False, True])
+def test_a_saved_cache_loads_after_layers_have_moved_between_devices(tmp_path, split_first):
+    options, ids = {"kv_dtype": "rot4", "sparse": replace(SPARSE, preselect=1)}, tokens(1, 200)
+    together, split = (kvstore.patch(build("llama", num_hidden_layers=3), **options) for _ in range(2))
+    layers = patch_of(split).layout.layers
+    layers[2] = replace(layers[2], device=torch.device("cpu", 0))  # not equal to "cpu", so it is a second device
+    saver, loader = (split, together) if split_first else (together, split)
+    cache = kvstore.hf.PagedCache(saver).prefill(saver, ids[:, :190])
+    cache.save(tmp_path / "saved")
+    loaded = kvstore.hf.PagedCache.load(tmp_path / "saved", loader)
+    assert {len(each._batch.pool.groups) for each in (cache, loaded)} == {1, 2}
+    with torch.no_grad():
+        assert torch.equal(loader(ids[:, 190:], cache=loaded).logits, saver(ids[:, 190:], cache=cache).logits)
+
+
 def test_a_wrong_directory_is_refused_when_patching(tmp_path):
     with pytest.raises(ValueError, match="a directory that exists"):
         patched("llama", offload=tmp_path / "missing")
@@ -68,6 +89,12 @@ def test_under_a_device_map_each_layers_cache_is_where_the_layer_runs(places, tm
     # accelerate runs a layer whose weights are offloaded on the first device.
     devices = [torch.device(places[0] if isinstance(place, str) else place) for place in places]
     assert [cache.device for cache in caches_of(found) for _ in range(cache.num_layers)] == devices
+
+
+def test_the_offload_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["offload.py", "--model", str(save_model(tmp_path)), "--lines", "35"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "offload.py"), run_name="__main__")
+    assert "MiB with offload='/" in capsys.readouterr().out
 
 
 @gpus(1)
@@ -125,6 +152,12 @@ class TestTensorParallelism:
         build("llama", vocab_size=98).save_pretrained(tmp_path)
         processes.run(save_and_load, tmp_path)
         assert sorted(path.name for path in tmp_path.glob("cache*")) == ["cache.rank0", "cache.rank1"]
+
+    def test_the_example_gives_every_rank_the_same_text(self, processes, tmp_path):
+        build("llama", vocab_size=98).save_pretrained(save_model(tmp_path))
+        first, second = processes.run(example_output, "tensor_parallel.py", "generate", str(tmp_path))
+        assert first.startswith("rank 0 caches 16384 bytes: 'The three")  # 2 blocks, 2 layers, 1 head of 16
+        assert second == first.replace("rank 0", "rank 1")
 
 
 def save_and_load(_, directory):
