@@ -136,8 +136,7 @@ class _Disowned:
     def __getitem__(self, _: Any) -> NoReturn:
         raise RuntimeError("a cache with offload=<directory> cannot be used in a forked child process")
 
-    def __getattr__(self, name: str) -> NoReturn:
-        self[name]
+    __getattr__ = __getitem__
 
 
 class DiskPool(Pool):

@@ -195,6 +195,16 @@ def files(group, shard, directory):
         assert_same(sharded.cache.get(1, seq), plain.cache.get(1, 1))
 
 
+def on_disk(group, shard, directory):
+    with pytest.raises(ValueError, match="a directory that exists"):
+        Sharded(group, shard).cache(1, 3, 32, offload=directory / ("missing" if dist.get_rank(group) == 1 else ""))
+    sharded, plain = twins(group, shard, [900], offload=directory, sparse=kvstore.Sparse(200, **FIXED))
+    q = plain.queries(1)
+    chosen = sharded.cache.select(0, sharded.cache.view([0], [1]), q)
+    with mock.patch("kvstore.disk._pages_read", return_value=2**40):
+        torch.testing.assert_close(sharded.attend(0, q), plain.attend(0, q, visible=chosen))
+
+
 def one_rank_is_full(group, shard):
     last = dist.get_rank(group) == dist.get_world_size(group) - 1
     batch = Batch(Sharded(group, shard), [768], kv_heads=3, heads=3, max_tokens=768 if last else 10_000)

@@ -1,11 +1,13 @@
 """Two and three real processes give the result of one."""
 
+import re
+
 import pytest
 import torch
 
 from kvstore.distributed import ShardedKVCache
 from tests import sharded_cases as cases
-from tests.processes import TIMEOUT_S, Processes
+from tests.processes import TIMEOUT_S, Processes, example_output
 
 each_shard = pytest.mark.parametrize("shard", ["heads", "tokens"])
 each_size = pytest.mark.parametrize("ranks", [2, 3])
@@ -81,6 +83,17 @@ def test_a_full_rank_raises_on_all_and_changes_nothing(processes, shard):
 @each_shard
 def test_wrong_calls_raise_on_every_rank_and_leave_the_group_usable(processes, shard):
     processes.run(cases.wrong_calls, shard)
+
+
+def test_the_example_shares_the_bytes_and_keeps_the_result(processes):
+    printed = "".join(processes.run(example_output, "sharded.py", "compare", torch.device("cpu")))
+    assert re.findall(r"(\d+)%", printed) == ["38", "33", "38", "33", "25", "33"]  # 3, 3 and 2 of 8 heads
+    assert max(map(float, re.findall(r"differs by (\S+)", printed))) < 1e-5
+
+
+@each_shard
+def test_shards_may_lie_on_disk(processes, shard, tmp_path):
+    processes.run(cases.on_disk, shard, tmp_path)
 
 
 def test_a_killed_rank_gives_the_others_an_error(processes):

@@ -68,6 +68,24 @@ def test_windows_and_latents_on_disk_match_the_reference(tmp_path, options):
     Batch(DEFAULT, [0, 700, 33], offload=str(tmp_path), **options).check([0, 1, 5], window=40)
 
 
+@pytest.mark.slow
+def test_a_compiled_step_writes_into_the_file(tmp_path):
+    def layer(cache, step, q, k, v):
+        cache.update(0, step, k, v)
+        return cache.attend(0, step, q)
+
+    sparse = kvstore.Sparse(128, sink_tokens=4, local_tokens=16, dense_layers=0)
+    plain = Batch(DEFAULT, [2046], sparse=sparse)
+    on_disk = kvstore.KVCache(1, 2, 64, kv_dtype="f32", sparse=sparse, offload=tmp_path)
+    on_disk.import_sequence(plain.cache.export_sequence(0))
+    compiled = torch.compile(layer, fullgraph=True)
+    for _ in range(4):  # the pool grows on the way
+        inputs = plain.queries(1), *plain.tokens(1)
+        expected = layer(plain.cache, plain.cache.extend([0], [1]), *inputs)
+        assert_same(compiled(on_disk, on_disk.extend([0], [1]), *inputs), expected)
+    assert_same(on_disk.get(0, 0), plain.cache.get(0, 0))
+
+
 @linux_only
 def test_the_file_has_no_name_and_goes_with_its_cache(tmp_path):
     batch = Batch(DEFAULT, [100], offload=tmp_path)

@@ -69,8 +69,8 @@ class ShardedKVCache:
                 raise ValueError(f"shard is {shard!r}, but must be 'heads' or 'tokens'")
             self.num_kv_heads = checked_int("num_kv_heads", num_kv_heads, 1, 2**16)
             cap = None if max_tokens is None else checked_int("max_tokens", max_tokens, 1, 2**35)
-            own = {"kv_dtype": kv_dtype, "max_tokens": cap, "offload": offload}
-            own["device"] = self.device if offload is None else HOST
+            place = self.device if offload is None else HOST
+            own = {"kv_dtype": kv_dtype, "max_tokens": cap, "offload": offload, "device": place}
             self._shards: Shards = _SHARDS[shard](self._ranks, num_layers, num_kv_heads, head_dim, options | own)
             return {**options, **saving.whole_geometry(self._shards), "shard": shard}
 

@@ -179,7 +179,7 @@ def cut(local: KVCache, step: ShardedStep, deals: list[Deal], in_order: bool, sp
         stop += count
         position, flagged = length - count, sparse if step.decode[row] else None
         while position < length:
-            budget = flagged and retrieved_share(flagged, position + 1, local.block_size, deal)
+            budget = retrieved_share(flagged, position + 1, local.block_size, deal) if flagged else None
             if not in_order:
                 end = length
             elif flagged:

@@ -15,7 +15,7 @@ from ..retrieval import Request
 from ..sparse import Sparse
 from ..step import Step
 from . import retrieval
-from .parts import Part, cut, local_step
+from .parts import Part, cut, local_step, retrieved_share
 from .ranks import Ranks
 from .runs import Deal, position_of
 from .shards import Options, ShardedStep, Shards, Tensors
@@ -92,8 +92,12 @@ class TokenShards(Shards):
     def _parts(self, layer: int, step: ShardedStep, options: Options) -> tuple[list[Part], Sparse | None]:
         sparse = self.local._sparsity(step.local, options)[0]
         retrieval.check_sparse(sparse)
-        if sparse is not None and (layer < sparse.dense_layers or not any(step.decode)):
-            sparse = None
+        if sparse is not None:
+            lengths = [
+                n for n, count, flag in zip(step.lengths, step.counts, step.decode, strict=True) if count and flag
+            ]
+            share = retrieved_share(sparse, max(lengths, default=0), self.local.block_size, Deal(0, self.ranks.count))
+            sparse = None if layer < sparse.dense_layers or share is None else sparse
         in_order = options.get("causal") is not False and options.get("tree_mask") is None
         if sparse is not None and not in_order:
             name = "causal=False" if options.get("tree_mask") is None else "tree_mask"
