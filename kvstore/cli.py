@@ -98,6 +98,12 @@ def _info(_: argparse.Namespace) -> int:
     return 0
 
 
+def _check(_: argparse.Namespace) -> int:
+    from kvstore.selfcheck import report
+
+    return report()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvstore", description="A paged, quantized, retrieval-sparse KV cache.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -105,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_generate_options(generate)
     generate.set_defaults(run=_generate)
     commands.add_parser("info", help="show the version and the back ends").set_defaults(run=_info)
+    commands.add_parser("check", help="test the kernels on the CPU and on each GPU").set_defaults(run=_check)
     return parser
 
 

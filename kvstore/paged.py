@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _C
+from . import _C, cuda
 from .disk import DiskPool
 from .errors import checked_bool, checked_int, checked_tensor
 from .formats import FLOAT_DTYPES, KVDtype, Layout, parse_kv_dtype
@@ -88,7 +88,10 @@ class PagedStore:
         )
         max_blocks = None if self.max_tokens is None else -(-self.max_tokens // self.block_size)
         shape = self.num_layers, self.num_kv_heads, self.block_size, layouts, summary_bytes, max_blocks
-        self._pool = Pool(*shape) if offload in (None, "cpu") else DiskPool(*shape, _checked_directory(offload))
+        if self.device.type == "cuda":
+            self._pool: Pool = cuda.DevicePool(*shape, self.device)
+        else:
+            self._pool = Pool(*shape) if offload in (None, "cpu") else DiskPool(*shape, _checked_directory(offload))
         self._sequences = Sequences(self._pool, max_blocks, self.window, self.sink_tokens)
         self._retrieval = (
             Retrieval(sparse, self.num_kv_heads, self.block_size, self.formats[0], self.device) if sparse else None
@@ -334,6 +337,8 @@ def _checked_device(device: Any) -> torch.device:
         found = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device is {device!r}, which torch does not know") from error
+    if found.type == "cuda":
+        return cuda.usable_device(found)
     if found.type != "cpu":
-        raise ValueError(f"device is {device!r}, but this build of kvstore has kernels only for 'cpu'")
+        raise ValueError(f"device is {device!r}, but kvstore has kernels only for 'cpu' and 'cuda'")
     return torch.device("cpu")

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from . import _C
+from . import _C, cuda, ops  # noqa: F401 (the operators must be defined before CUDA implements them)
+
+cuda.load()
 
 
 def _isa(variant: str) -> str:
@@ -32,5 +34,5 @@ def info() -> dict[str, Any]:
         "cpu_isas": list(dict.fromkeys(map(_isa, _C.variants()))),
         "cpu_variant": _C.variant(),
         "threads": torch.get_num_threads(),
-        "cuda": False,
+        "cuda": cuda.load() is None,
     }

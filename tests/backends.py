@@ -3,8 +3,10 @@
 import contextlib
 from dataclasses import dataclass
 
+import torch
+
 import kvstore
-from kvstore import _C
+from kvstore import _C, cuda
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,15 @@ class NativeCpu(Backend):
             _C.use_variant(previous)
 
 
+class Gpu(Backend):
+    def active(self):
+        return torch.device(self.device)
+
+
+GPU = Gpu("cuda", "cuda", gpu_kernels=True)
+NO_GPU = cuda.obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is none"
 DEFAULT = Backend("default")
 
 
 def available():
-    return [NativeCpu(name) for name in _C.variants()]
+    return [NativeCpu(name) for name in _C.variants()] + ([] if NO_GPU else [GPU])
