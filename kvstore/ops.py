@@ -11,6 +11,15 @@ _library = torch.library.Library("kvstore", "FRAGMENT")
 
 
 _ARGUMENT_ERROR_MARK = "kvstore: "
+# What users of KVCache call the arguments that an option is taken apart into.
+_OPTION_NAMES = {
+    "relative_buckets": "relative_bias.buckets",
+    "relative_table": "relative_bias.table",
+    "relative_keys": "relative_kv.keys",
+    "relative_values": "relative_kv.values",
+    "rope_cos": "rope.cos",
+    "rope_sin": "rope.sin",
+}
 
 
 def call(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -25,7 +34,10 @@ def call(operator: Any, *args: Any, **kwargs: Any) -> Any:
     except (RuntimeError, ValueError) as error:
         if not str(error).startswith(_ARGUMENT_ERROR_MARK):
             raise
-        raise ValueError(str(error).removeprefix(_ARGUMENT_ERROR_MARK)) from None
+        message = str(error).removeprefix(_ARGUMENT_ERROR_MARK)
+        for argument, option in _OPTION_NAMES.items():
+            message = message.replace(argument, option)
+        raise ValueError(message) from None
 
 
 def _fake(name: str) -> Any:

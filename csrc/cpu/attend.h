@@ -1,8 +1,7 @@
 // The one attention computation: for each tile, score, modify, fold into the softmax, add the values.
 #pragma once
 
-#include "cpu/passes.h"
-#include "cpu/scores.h"
+#include "cpu/scored_tiles.h"
 #include "cpu/softmax.h"
 #include "cpu/values.h"
 
@@ -12,43 +11,63 @@ namespace {
 /// Below this many products of a query row and a key, waking other threads costs more than it saves.
 constexpr int64_t kFewestThreadedKeys = 1024;
 
-struct Tile {
-  KeyTile keys;
-  TileRows k;
-  TileRows v;
-};
-
-/// Calls `run(tile, first_row, scores, ahead)` with each tile's finished scores [rows, kTile]. Without `v_pool`, or
-/// where it is the key pool, `tile.v` is not set.
-template <class Run>
-void for_scored_tiles(const Queries& queries, const KeySource& source, Passes& passes, bool precise, const Pool* v_pool,
-                      const Run& run) {
-  const Pool& k_pool = queries.params.k_pool;
-  Scorer scorer(queries, precise);
-  const Buffer<float> scores(int64_t{queries.rows} * kTile);
-  std::fill_n(scores.data(), queries.rows * kTile, 0.0f);
-  Lookahead ahead;
-  KeyWalk walk(source);
-  const auto find_next = [&](Tile& tile) {
-    do walk.next(tile.keys);
-    while (tile.keys.count > 0 && passes.masks_out(tile.keys));
-    ahead.clear();
-    if (tile.keys.count > 0) tile.k.locate(queries.stored(k_pool), tile.keys, &ahead);
-    if (tile.keys.count > 0 && v_pool != nullptr) tile.v.locate(queries.stored(*v_pool), tile.keys, &ahead);
-    ahead.seal();
-  };
-  Tile tiles[2];
-  find_next(tiles[0]);
-  for (int now = 0; tiles[now].keys.count > 0; now ^= 1) {
-    ahead.finish();
-    find_next(tiles[now ^ 1]);
-    const Tile& tile = tiles[now];
-    const int first_row = passes.first_row(tile.keys);
-    scorer.score(tile.keys, tile.k, first_row, scores.data(), ahead, 0.5f);
-    passes.apply(tile.keys, first_row, scores.data());
-    run(tile, first_row, scores.data(), ahead);
+/// One task's attention, a tile at a time.
+class TaskRun {
+ public:
+  /// `channels` of the values are added up, into rows of `width`.
+  TaskRun(const AttendParams& params, const Task& task, int channels, int width, bool bundled)
+      : params_(params),
+        queries_(params, task.queries),
+        channels_(channels),
+        width_(width),
+        totals_(int64_t{queries_.rows} * width),
+        tiles_(queries_, task.keys,
+               {params.precise, params.latent ? nullptr : &params.v_pool, params.relative_values.given, bundled}),
+        softmax_(queries_.rows),
+        values_(params, channels, queries_.rows) {
+    std::fill_n(totals_.data(), int64_t{queries_.rows} * width, 0.0f);
   }
-}
+
+  /// False if no tile was left.
+  bool add_tile() {
+    if (!tiles_.next()) return false;
+    const Tile& tile = tiles_.tile();
+    const int first_row = tiles_.first_row();
+    for (int row = first_row; row < queries_.rows; ++row) softmax_.fold(row, tiles_.scores(row), totals(row), width_);
+    if (params_.relative_values) add_relative_values();
+    values_.add(params_.latent ? tile.k : tile.v, tile.keys.count, first_row, tiles_.scores(0), totals(0), width_,
+                tiles_.ahead());
+    return true;
+  }
+
+  SoftmaxState state(int row) const { return softmax_.state(row); }
+  float* totals(int row) const { return &totals_[int64_t{row} * width_]; }
+
+ private:
+  /// They go to the second half of a row's totals, as the first may be rotated.
+  void add_relative_values() const {
+    const Floats<3>& table = params_.relative_values;
+    for (int row = tiles_.first_row(); row < queries_.rows; ++row) {
+      tiles_.passes().for_distances(queries_.position(row / queries_.block.heads), table.size[0],
+                                    [&](int64_t distance, int begin, int end) {
+                                      float weight = 0.0f;
+                                      for (int t = begin; t < end; ++t) weight += tiles_.scores(row)[t];
+                                      if (weight != 0.0f)
+                                        add_scaled(weight, &table(distance, queries_.block.head(row), 0),
+                                                   params_.out.channels(), totals(row) + channels_);
+                                    });
+    }
+  }
+
+  const AttendParams& params_;
+  Queries queries_;
+  int channels_;
+  int width_;
+  Buffer<float> totals_;
+  ScoredTiles tiles_;
+  OnlineSoftmax softmax_;
+  ValueAdder values_;
+};
 
 class Attention {
  public:
@@ -64,7 +83,7 @@ class Attention {
 
   void run() const {
     const int threads = plan_.keys_read < kFewestThreadedKeys ? 1 : thread_count();
-    parallel_for(std::ssize(plan_.tasks), threads, [this](int64_t task) { run_task(plan_.tasks[task]); });
+    parallel_for(std::ssize(plan_.bundles), threads, [this](int64_t bundle) { run_bundle(plan_.bundles[bundle]); });
     const bool few_merges = plan_.partial_rows < kFewestThreadedKeys;
     parallel_for(std::ssize(plan_.merges), few_merges ? 1 : threads,
                  [this](int64_t merge) { merge_splits(plan_.tasks[plan_.merges[merge]]); });
@@ -77,46 +96,34 @@ class Attention {
   }
 
  private:
-  void run_task(const Task& task) const {
-    const Queries queries(params_, task.queries);
-    const int rows = queries.rows;
-    const Buffer<float> own_totals(int64_t{rows} * width_);
-    float* totals = own_totals.data();
-    std::fill_n(totals, int64_t{rows} * width_, 0.0f);
-    Passes passes(queries, params_.relative_values.given);
-    OnlineSoftmax softmax(rows);
-    ValueAdder values(params_, stored_channels_, rows);
-    for_scored_tiles(queries, task.keys, passes, params_.precise, params_.latent ? nullptr : &params_.v_pool,
-                     [&](const Tile& tile, int first_row, float* scores, Lookahead& ahead) {
-                       for (int row = first_row; row < rows; ++row)
-                         softmax.fold(row, scores + row * kTile, totals + int64_t{row} * width_, width_);
-                       if (params_.relative_values) add_relative_values(queries, passes, first_row, scores, totals);
-                       values.add(params_.latent ? tile.k : tile.v, tile.keys.count, first_row, scores, totals, width_,
-                                  ahead);
-                     });
-    for (int row = 0; row < rows; ++row) {
-      if (task.splits == 1) {
-        finish_row(task.queries, row, softmax.state(row), totals + int64_t{row} * width_);
-      } else {
-        partial_states_[task.partial_row + row] = softmax.state(row);
-        std::copy_n(totals + int64_t{row} * width_, width_, &partial_totals_[(task.partial_row + row) * width_]);
+  void run_bundle(const Bundle& bundle) const {
+    const auto task = [&](int index) -> const Task& {
+      return plan_.tasks[bundle.first + int64_t{index} * plan_.tasks[bundle.first].splits];
+    };
+    if (bundle.tasks == 1) {
+      TaskRun run(params_, task(0), stored_channels_, width_, false);
+      while (run.add_tile()) {
       }
+      return hand_in(task(0), run);
     }
+    std::vector<std::unique_ptr<TaskRun>> runs(bundle.tasks);
+    for (int index = 0; index < bundle.tasks; ++index)
+      runs[index] = std::make_unique<TaskRun>(params_, task(index), stored_channels_, width_, true);
+    for (bool more = true; more;) {
+      more = false;
+      for (const auto& run : runs) more |= run->add_tile();
+    }
+    for (int index = 0; index < bundle.tasks; ++index) hand_in(task(index), *runs[index]);
   }
 
-  /// They go to the second half of a row's totals, as the first may be rotated.
-  void add_relative_values(const Queries& queries, const Passes& passes, int first_row, const float* weights,
-                           float* totals) const {
-    const Floats<3>& table = params_.relative_values;
-    for (int row = first_row; row < queries.rows; ++row) {
-      passes.for_distances(queries.position(row / queries.block.heads), table.size[0],
-                           [&](int64_t distance, int begin, int end) {
-                             float weight = 0.0f;
-                             for (int t = begin; t < end; ++t) weight += weights[row * kTile + t];
-                             if (weight == 0.0f) return;
-                             add_scaled(weight, &table(distance, queries.block.head(row), 0), params_.out.channels(),
-                                        totals + int64_t{row} * width_ + stored_channels_);
-                           });
+  void hand_in(const Task& task, const TaskRun& run) const {
+    for (int row = 0; row < task.queries.rows(); ++row) {
+      if (task.splits == 1) {
+        finish_row(task.queries, row, run.state(row), run.totals(row));
+      } else {
+        partial_states_[task.partial_row + row] = run.state(row);
+        std::copy_n(run.totals(row), width_, &partial_totals_[(task.partial_row + row) * width_]);
+      }
     }
   }
 
@@ -163,41 +170,6 @@ class Attention {
 };
 
 inline void attend(const AttendParams& params) { Attention(params).run(); }
-
-inline void add_mass(const MassParams& params, const QueryBlock& block) {
-  const Queries queries(params, block);
-  Passes passes(queries);
-  for_scored_tiles(queries, keys_for(params, block), passes, params.precise, nullptr,
-                   [&](const Tile& tile, int first_row, float* scores, Lookahead&) {
-                     for (int h = 0; h < block.heads; ++h) {
-                       Vec sums[kTileVectors] = {};
-                       for (int row = first_row + h; row < queries.rows; row += block.heads) {
-                         const float lse = params.lse(block.token(row), block.first_head + h);
-                         if (lse == -kInfinity) continue;
-                         for (int v = 0; v < kTileVectors; ++v)
-                           sums[v] += exponential(load(scores + row * kTile + v * kLanes) - lse);
-                       }
-                       for (int t = 0; t < tile.keys.count; ++t)
-                         params.mass(block.seq, block.first_head + h, tile.keys.keys[t]) +=
-                             sums[t / kLanes][t % kLanes];
-                     }
-                   });
-}
-
-inline void mass(const MassParams& params) {
-  const int kv_heads = params.k_pool.heads;
-  const int each = tokens_per_task(params.group());
-  std::fill_n(params.mass.data, params.mass.size[0] * params.mass.size[1] * params.mass.size[2], 0.0f);
-  parallel_for(params.paging.batch() * kv_heads, thread_count(), [&](int64_t task) {
-    const int64_t seq = task / kv_heads;
-    const auto kv_head = static_cast<int>(task % kv_heads);
-    const int64_t end = params.paging.token_starts(seq + 1);
-    for (int64_t token = params.paging.token_starts(seq); token < end; token += each) {
-      add_mass(params, {seq, token, static_cast<int>(lesser<int64_t>(each, end - token)), kv_head,
-                        kv_head * params.group(), params.group()});
-    }
-  });
-}
 
 }  // namespace
 }  // namespace kvstore::cpu

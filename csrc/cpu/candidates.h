@@ -42,6 +42,7 @@ class Scan {
     if (params.summaries.selector == Selector::kSketch) sketches_.emplace(queries_, params.summaries, limit);
   }
 
+  bool sums_mass() const { return params_.top_p != 0.0f; }
   int first_head() const { return queries_.block.first_head; }
   /// Whether some of a row's open keys are kept from its candidates.
   bool is_cut_short(int row) const { return thresholds_[row] != -kInfinity; }
@@ -213,9 +214,9 @@ class Scan {
 /// The scans take turns at each chunk. One block's summaries lie together, so memory is then read in long streams.
 inline std::vector<Found> run_scans(const std::vector<const Scan*>& scans, KeyRange keys, int first_head, int heads,
                                     int threads) {
-  // A span is one task. The cuts depend on the length alone, so sums of mass do not depend on the thread count.
-  constexpr int64_t kMostSpans = 32;
-  const int64_t span_keys = round_up<int64_t>(ceil_div(keys.size(), kMostSpans), 16 * kRunTokens);
+  // A span is one task. Sums of mass would change with the cuts, so those must not depend on the thread count.
+  const int64_t most_spans = scans[0]->sums_mass() ? 32 : 2 * threads - (threads == 1 ? 1 : 0);
+  const auto span_keys = round_up<int64_t>(ceil_div(keys.size(), most_spans), 4 * kRunTokens);
   const int64_t spans = ceil_div(keys.size(), span_keys);
   std::vector<Found> found(spans * heads);
   parallel_for(spans, threads, [&](int64_t span) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/attend.h"
+#include "cpu/mass.h"
 #include "cpu/merge.h"
 #include "cpu/select.h"
 #include "cpu/storage.h"

@@ -1,5 +1,7 @@
 #include "cpu/plan.h"
 
+#include "cpu/threads.h"
+
 namespace kvstore::cpu {
 namespace {
 
@@ -44,6 +46,21 @@ void plan_lists(const AttendParams& params, const Sequence& sequence, Plan& plan
   }
 }
 
+bool has_heads_side_by_side(const Pool& pool) {
+  return pool.head_bytes == pool.layout.bytes && pool.slot_bytes == pool.heads * pool.head_bytes;
+}
+
+/// Bundles the tasks from `first` on, which are one sequence's. It changes no result.
+void add_bundles(const AttendParams& params, const Sequence& sequence, int64_t first, Plan& plan) {
+  const int64_t count = std::ssize(plan.tasks) - first;
+  const int heads = params.k_pool.heads;
+  const bool together = sequence.new_tokens == 1 && !params.reads_list(sequence.index) &&
+                        has_heads_side_by_side(params.k_pool) && has_heads_side_by_side(params.v_pool) &&
+                        count / heads * params.paging.batch() >= 2 * int64_t{thread_count()};
+  for (int64_t task = 0; task < (together ? count / heads : count); ++task)
+    plan.bundles.push_back({first + task, together ? heads : 1});
+}
+
 void plan_ranges(const AttendParams& params, const Sequence& sequence, Plan& plan) {
   const int64_t each = tokens_per_task(params.group());
   const int64_t chunks = ceil_div(sequence.new_tokens, each);
@@ -74,11 +91,13 @@ Plan plan_attention(const AttendParams& params) {
   Plan plan;
   for (int64_t seq = 0; seq < params.paging.batch(); ++seq) {
     const Sequence sequence(params.scoring, params.paging, seq);
+    const int64_t first = std::ssize(plan.tasks);
     if (params.reads_list(seq)) {
       plan_lists(params, sequence, plan);
     } else {
       plan_ranges(params, sequence, plan);
     }
+    add_bundles(params, sequence, first, plan);
   }
   return plan;
 }

@@ -40,8 +40,16 @@ struct Task {
   int64_t partial_row = 0;  // where a task that has not all the keys leaves its rows
 };
 
+/// What one thread takes at a time: one task or, where a slot holds all its heads side by side as in flash-attn's
+/// caches, the same split of every KV head. Those take turns at each tile, so that memory is read in order.
+struct Bundle {
+  int64_t first;  // the others follow at intervals of its splits
+  int tasks;
+};
+
 struct Plan {
   std::vector<Task> tasks;
+  std::vector<Bundle> bundles;
   std::vector<int64_t> merges;  // the first task of each set to be merged
   int64_t partial_rows = 0;
   int64_t keys_read = 0;  // times query rows, as a measure of the work

@@ -2,8 +2,9 @@
 // query head in turn. Pooling the heads' scores instead would let one head take the whole budget.
 #pragma once
 
-#include "cpu/attend.h"
 #include "cpu/candidates.h"
+#include "cpu/scored_tiles.h"
+#include "cpu/softmax.h"
 
 namespace kvstore::cpu {
 namespace {
@@ -206,13 +207,10 @@ class Choice {
     std::vector<SoftmaxState> states;
     for (int index = 0; index < parts(); ++index) {
       const Queries queries(params_, part(index));
-      Passes passes(queries);
       OnlineSoftmax softmax(queries.rows);
-      for_scored_tiles(queries, {{}, keys.data(), 1, {0, taken_.size()}}, passes, false, nullptr,
-                       [&](const Tile&, int, float* scores, Lookahead&) {
-                         for (int row = 0; row < queries.rows; ++row)
-                           softmax.fold(row, scores + row * kTile, nullptr, 0);
-                       });
+      for (ScoredTiles tiles(queries, {{}, keys.data(), 1, {0, taken_.size()}}, {}); tiles.next();) {
+        for (int row = 0; row < queries.rows; ++row) softmax.fold(row, tiles.scores(row), nullptr, 0);
+      }
       for (int row = 0; row < queries.rows; ++row) states.push_back(softmax.state(row));
     }
     return states;

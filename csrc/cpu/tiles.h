@@ -49,7 +49,7 @@ class KeyWalk {
   }
 
  private:
-  const KeySource& source_;
+  KeySource source_;
   int64_t at_;
 };
 
@@ -60,12 +60,13 @@ struct TileRows {
 
   uint8_t centre_runs[kTile];  // at the first of some keys that share a centre: how many they are
 
-  void locate(const StoredHead& stored, const KeyTile& tile, Lookahead* ahead) {
+  /// In a bundle, each head fetches its share of all the heads' rows, which is one span, and not its own rows.
+  void locate(const StoredHead& stored, const KeyTile& tile, bool bundled, Lookahead& ahead) {
     const Pool& pool = stored.pool;
     const int64_t row_bytes = pool.layout.bytes;
     const int64_t slot_bytes = pool.slot_bytes;
     const bool centred = pool.format == Format::kRot4Keys;
-    if (!is_quantized(pool.format) && pool.channel_bytes > element_bytes(dtype_of(pool.format))) ahead = nullptr;
+    const bool whole_rows = is_quantized(pool.format) || pool.channel_bytes <= element_bytes(dtype_of(pool.format));
     for (int t = 0; t < tile.count;) {
       // A run of rows in one block and under one centre.
       const Slot slot = stored.paging.slot_of(stored.seq, tile.keys[t]);
@@ -75,7 +76,7 @@ struct TileRows {
         const uint8_t* centre = pool.centre(slot, stored.head, tile.keys[t] == 0);
         fill_addresses(centre, 0, static_cast<int>(run), centres + t);
         centre_runs[t] = static_cast<uint8_t>(run);
-        if (ahead != nullptr) ahead->add(centre, pool.layout.header_bytes / 2);
+        ahead.add(centre, pool.layout.header_bytes / 2);
       }
       const uint8_t* first = pool.row(slot, stored.head);
       if (run == 1) {
@@ -83,10 +84,12 @@ struct TileRows {
       } else {
         fill_addresses(first, slot_bytes, static_cast<int>(run), rows + t);
       }
-      if (ahead != nullptr && slot_bytes == row_bytes) {
-        ahead->add(first, run * row_bytes);
-      } else if (ahead != nullptr) {
-        for (int64_t i = 0; i < run; ++i) ahead->add(rows[t + i], row_bytes);
+      if (bundled) {
+        ahead.add(pool.row(slot, 0) + stored.head * run * row_bytes, run * row_bytes);
+      } else if (whole_rows && slot_bytes == row_bytes) {
+        ahead.add(first, run * row_bytes);
+      } else if (whole_rows) {
+        for (int64_t i = 0; i < run; ++i) ahead.add(rows[t + i], row_bytes);
       }
       t += static_cast<int>(run);
     }

@@ -4,6 +4,9 @@
 namespace kvstore::ops {
 namespace {
 
+/// The slots in a row of the block table. A result's size is held to it, so that a wrong one allocates nothing.
+int64_t capacity(const Paging& paging) { return lesser(paging.table.size[1] * paging.block_size, kLongestSequence); }
+
 void update(Call& call, const Kernels& kernels) {
   UpdateParams params;
   params.k = read_rows(call, "k", {{"tokens"}, {"kv_heads"}, {"head_dim"}});
@@ -40,9 +43,9 @@ void get(Call& call, const Kernels& kernels) {
   params.seq = read_int(call, "sequence", 0, params.paging.batch() - 1);
   params.keys.begin = read_int(call, "start", 0, kLongestSequence);
   params.keys.end = read_int(call, "stop", params.keys.begin, kLongestSequence);
-  const int64_t capacity = params.paging.table.size[1] * params.paging.block_size;
-  require<std::out_of_range>(params.keys.size() <= capacity, "start and stop span ", params.keys.size(),
-                             " tokens, but block_table holds ", capacity);
+
+  require<std::out_of_range>(params.keys.size() <= capacity(params.paging), "start and stop span ", params.keys.size(),
+                             " tokens, but block_table holds ", capacity(params.paging));
   const auto result = [&](const Pool& pool) {
     return view_of<float, 3>(new_tensor(call, Dtype::kF32, {params.keys.size(), params.k_pool.heads, pool.channels}));
   };
@@ -88,7 +91,8 @@ void mass(Call& call, const Kernels& kernels) {
   read_queries(call, params);
   params.lse = read_float32(call, "lse", {{"tokens", params.q.tokens()}, {"heads", params.q.heads()}});
   params.precise = call.get<bool>("precise") || params.scoring.rope_cos;
-  const int64_t longest = read_int(call, "longest", 0, kLongestSequence);
+  const int64_t longest =
+      read_int(call, "longest", 0, params.paging.released ? kLongestSequence : capacity(params.paging));
   params.mass = view_of<float, 3>(new_tensor(call, Dtype::kF32, {params.paging.batch(), params.q.heads(), longest}));
   kernels.mass(params);
 }
@@ -119,8 +123,8 @@ void select(Call& call, const Kernels& kernels) {
   params.modes = read_ints(call, "modes", {{"tokens", tokens}});
   params.reused = read_ints(call, "reused", {{"tokens", tokens}, {"lists", lists}, {"keys"}});
   params.retrieved_only = call.get<bool>("retrieved_only");
-  const int64_t capacity = params.paging.table.size[1] * params.paging.block_size;
-  const int64_t width = read_int(call, "width", 0, lesser(capacity, kLongestSequence));
+
+  const int64_t width = read_int(call, "width", 0, capacity(params.paging));
   params.chosen = view_of<int32_t, 3>(new_tensor(call, Dtype::kInt32, {tokens, lists, width}));
   kernels.select(params);
 }
