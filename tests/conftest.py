@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,14 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulated: also runs on the emulated back ends by default, not only as `slow`")
     config.addinivalue_line("markers", "native: never runs on a back end in another process")
+    config.addinivalue_line("markers", "gpu: needs a GPU; given to `real_gpu` tests and those named for cuda or nccl")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "real_gpu" in item.fixturenames or re.search("cuda|nccl", item.name):
+            item.add_marker(pytest.mark.gpu)
 
 
 def pytest_generate_tests(metafunc):
