@@ -88,7 +88,7 @@ class PagedStore:
         )
         max_blocks = None if self.max_tokens is None else -(-self.max_tokens // self.block_size)
         shape = self.num_layers, self.num_kv_heads, self.block_size, layouts, summary_bytes, max_blocks
-        if self.device.type == "cuda":
+        if self.device.type != "cpu":
             self._pool: Pool = cuda.DevicePool(*shape, self.device)
         else:
             self._pool = Pool(*shape) if offload in (None, "cpu") else DiskPool(*shape, _checked_directory(offload))
