@@ -49,6 +49,8 @@ def _decode(directory: str | None, rounds: int, threads: int) -> Run:
     seq, outputs = cache.new_sequence(), []
     for k, v in SHAPE.chunks():
         cache.update(0, cache.extend([seq], [len(k)]), k, v)
+    if directory is not None:
+        os.fsync(cache._pool._file._descriptor)  # or writing the prompt back would compete with the timed steps
 
     def step_ms() -> float:
         """Each step has a new query, and so reads other keys."""

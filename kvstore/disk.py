@@ -103,8 +103,9 @@ class FileMemory:
     def fetch(self, region: int, offsets: torch.Tensor, size_bytes: int) -> None:
         """Start reading `size_bytes`, at most a page, from each of a region's `offsets`."""
         pages = (torch.cat([offsets, offsets + (size_bytes - 1)]) // mmap.PAGESIZE).unique()
-        for start in (pages * mmap.PAGESIZE + self._starts[region]).tolist():
-            self._map.madvise(mmap.MADV_WILLNEED, start, mmap.PAGESIZE)
+        lengths = (pages - torch.arange(len(pages), device=pages.device)).unique_consecutive(return_counts=True)[1]
+        for first, length in zip(pages[lengths.cumsum(0) - lengths].tolist(), lengths.tolist(), strict=True):
+            self._map.madvise(mmap.MADV_WILLNEED, self._starts[region] + first * mmap.PAGESIZE, length * mmap.PAGESIZE)
 
 
 def _allocate(descriptor: int, start: int, size_bytes: int) -> None:

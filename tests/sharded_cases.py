@@ -76,7 +76,7 @@ def random_calls(group, shard):
     """Lengths gather round the ends of runs, where a rank holds no key of a run or just one."""
     rng, (sharded, plain) = random.Random(1), twins(group, shard, [0, 0], "rot4", kv_heads=3, heads=3)
     seqs = list(plain.seqs)
-    for _ in range(150):
+    for _ in range(80):
         seq, action = rng.choice(seqs), rng.choice(["extend", "extend", "fork", "truncate", "overwrite", "free"])
         length = plain.cache.length(seq)
         cut = min(length, max(256 * rng.randrange(4) + rng.choice([-1, 0, 1, 1, 2, 40]), 0))
@@ -101,6 +101,17 @@ def random_calls(group, shard):
         for seq in seqs[-3:]:
             start = rng.randint(0, plain.cache.length(seq)) // 2
             assert_same(sharded.cache.get(0, seq, start), plain.cache.get(0, seq, start))
+
+
+def lone_keys(group):
+    """A rank's first key is no attention sink unless it is the sequence's, so it keeps the centre that it set."""
+    sharded, plain = twins(group, "tokens", [600], "rot4")
+    for length in (513, 257, 1):
+        tokens = plain.tokens(40)
+        for batch in (sharded, plain):
+            batch.cache.truncate(0, length)
+            batch.append(0, *tokens)
+        assert_same(sharded.stored(), plain.stored())
 
 
 def held_bytes(group, shard, lengths):

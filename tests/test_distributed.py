@@ -39,6 +39,10 @@ def test_each_rank_holds_its_share_of_the_bytes(processes, ranks, shard, lengths
     assert processes.run(cases.held_bytes, shard, lengths, ranks=ranks) == [1 / ranks] * ranks
 
 
+def test_truncating_to_a_ranks_first_key_keeps_its_value(processes):
+    processes.run(cases.lone_keys)
+
+
 def test_a_short_sequence_lies_on_one_rank(processes):
     assert processes.run(cases.held_bytes, "tokens", [200]) == [1, 0, 0]
 
