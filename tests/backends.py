@@ -15,7 +15,6 @@ class Backend:
 
     name: str
     device: str = "cpu"
-    gpu_kernels: bool = False  # Real or simulated.
 
     def active(self):
         return contextlib.nullcontext()
@@ -40,7 +39,7 @@ class Gpu(Backend):
         return torch.device(self.device)
 
 
-GPU = Gpu("cuda", "cuda", gpu_kernels=True)
+GPU = Gpu("cuda", "cuda")
 NO_GPU = cuda.obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is none"
 DEFAULT = Backend("default")
 

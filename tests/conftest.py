@@ -31,9 +31,11 @@ def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     chosen = list(backends.available())
     if not marks & {"slow", "native"}:
-        by_default = () if "emulated" in marks else pytest.mark.slow
-        chosen += [pytest.param(each, marks=by_default) for each in [*runners.emulated(), gpu.PLAIN]]
-        chosen += [pytest.param(each, marks=pytest.mark.slow) for each in [*runners.sanitized(), gpu.SANITIZED]]
+        emulated, sanitized = runners.emulated(), runners.sanitized()
+        if "cpu_only" not in metafunc.fixturenames:
+            emulated, sanitized = [*emulated, gpu.PLAIN], [*sanitized, gpu.SANITIZED]
+        chosen += [pytest.param(each, marks=() if "emulated" in marks else pytest.mark.slow) for each in emulated]
+        chosen += [pytest.param(each, marks=pytest.mark.slow) for each in sanitized]
     metafunc.parametrize("backend", chosen, indirect=True, ids=lambda backend: backend.name)
 
 

@@ -16,7 +16,7 @@ SETTINGS = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def cpu_only(backend):
-    if backend.gpu_kernels:
+    if backend.device != "cpu":
         pytest.skip("identical bits are promised on CPUs only")
 
 

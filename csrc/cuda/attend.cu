@@ -54,19 +54,23 @@ struct AttendRule {
 /// What is left to do for one row of the output, by a warp.
 class RowFinisher {
  public:
-  KVSTORE_DEVICE RowFinisher(const AttendLaunch& launch, int64_t index)
+  KVSTORE_DEVICE RowFinisher(const AttendLaunch& launch, int64_t token, int head)
       : launch_(launch),
         params_(launch.params),
-        token_(index / params_.q.heads()),
-        head_(static_cast<int>(index % params_.q.heads())),
-        rotated_(launch.rotated_totals != nullptr ? launch.rotated_totals + index * launch.stored_channels : nullptr),
+        token_(token),
+        head_(head),
+        rotated_(launch.rotated_totals == nullptr
+                     ? nullptr
+                     : launch.rotated_totals + (token * params_.q.heads() + head) * launch.stored_channels),
         totals_(shared_at<float>(0) + warp_index() * launch.stored_channels) {}
 
-  KVSTORE_DEVICE void run() const {
-    if (!launch_.verdicts.step_passed()) return fill(kNan, kNan);
-    const int64_t seq = sequence_of(params_.paging, token_);
-    if (seq < 0) return fill(0.0f, -kInfinity);
-    if (!launch_.verdicts.passed(seq)) return fill(kNan, kNan);
+  KVSTORE_DEVICE void fill(float value, float lse) const {
+    for (int c = lane_index(); c < launch_.stored_channels; c += kLanes) totals_[c] = value;
+    write(0, launch_.stored_channels);
+    if (lane_index() == 0) params_.lse(token_, head_) = lse;
+  }
+
+  KVSTORE_DEVICE void finish(int64_t seq) const {
     const JobShape shape = launch_.splits.shape;
     const Jobs jobs(params_, shape, seq);
     for (int slice = 0; slice < shape.slices; ++slice) {
@@ -90,12 +94,6 @@ class RowFinisher {
       store_float(out.row(token_, head_) + c * element_bytes(out.dtype), out.dtype, totals_[c]);
   }
 
-  KVSTORE_DEVICE void fill(float value, float lse) const {
-    for (int c = lane_index(); c < launch_.stored_channels; c += kLanes) totals_[c] = value;
-    write(0, launch_.stored_channels);
-    if (lane_index() == 0) params_.lse(token_, head_) = lse;
-  }
-
   /// False if one worker had the whole job, and so has finished it.
   KVSTORE_DEVICE bool merge_parts(const Jobs& jobs, int slice, int begin, int end) const {
     const Splits& splits = launch_.splits;
@@ -106,22 +104,33 @@ class RowFinisher {
     const int64_t first = start / each;
     const int64_t last = (start + tiles - 1) / each;
     if (first == last) return false;
-    const auto row_of = [&](int64_t worker) { return splits.first_partial_row(worker, start > worker * each) + place.row; };
+    const auto row_of = [&](int64_t worker) {
+      return splits.first_partial_row(worker, start > worker * each) + place.row;
+    };
     SoftmaxState state;
     for (int64_t worker = first + lane_index(); worker <= last; worker += kLanes)
       state.merge(splits.states[row_of(worker)]);
     state = join_lanes(state, [](SoftmaxState a, SoftmaxState b) { return merged(a, b); });
     const float factor = finish_row(params_, token_, head_, state, slice == 0 && lane_index() == 0);
-    for (int c = begin + lane_index(); c < end; c += kLanes) {
-      float total = 0.0f;
-#pragma unroll 8
-      for (int64_t worker = first; worker <= last; ++worker) {
-        const int64_t row = row_of(worker);
-        total = fmaf(state.weight_of(splits.states[row]), splits.totals[row * splits.shape.slice_channels + c - begin],
-                     total);
+    sync_warp();
+    for (int base = 0; base < end - begin; base += 4 * kLanes) {
+      const int channel = lesser(base + 4 * lane_index(), end - begin - 4);  // spare lanes repeat the last four
+      FourFloats total{};
+      for (int64_t batch = first; batch <= last; batch += kLanes) {
+        const float own = state.weight_of(splits.states[row_of(lesser(batch + lane_index(), last))]);
+        const auto count = static_cast<int>(lesser<int64_t>(kLanes, last + 1 - batch));
+#pragma unroll 4
+        for (int i = 0; i < count; ++i) {
+          const float weight = shuffle(own, i);
+          const auto part = load<FourFloats>(splits.totals + row_of(batch + i) * splits.shape.slice_channels + channel);
+#pragma unroll
+          for (int c = 0; c < 4; ++c) total.x[c] = fmaf(weight, part.x[c], total.x[c]);
+        }
       }
-      totals_[c] = total * factor;
+      for (int c = 0; c < 4 && channel == base + 4 * lane_index(); ++c)
+        totals_[begin + channel + c] = total.x[c] * factor;
     }
+    sync_warp();
     return true;
   }
 
@@ -133,9 +142,30 @@ class RowFinisher {
   float* totals_;
 };
 
-__global__ void __launch_bounds__(kFinishWarps* kLanes) finish_kernel(const __grid_constant__ AttendLaunch launch) {
+/// The warps that share a token's heads. A long prefill has few, as most of them only find that nothing is left to do.
+KVSTORE_INLINE int finishers_of_token(const Rows& q) {
+  constexpr int64_t kEnoughWarps = 4096;
+  return static_cast<int>(clamped<int64_t>(kEnoughWarps / q.tokens(), 1, q.heads()));
+}
+
+__global__ void __launch_bounds__(kFinishWarps* kLanes, 2) finish_kernel(const __grid_constant__ AttendLaunch launch) {
+  const AttendParams& params = launch.params;
+  const int finishers = finishers_of_token(params.q);
   const int64_t index = grid_index() * kFinishWarps + warp_index();
-  if (index < launch.params.q.tokens() * launch.params.q.heads()) RowFinisher(launch, index).run();
+  const int64_t token = index / finishers;
+  if (token >= params.q.tokens()) return;
+  const int64_t seq = launch.verdicts.step_passed() ? sequence_of(params.paging, token) : -1;
+  const bool refused = seq < 0 ? !launch.verdicts.step_passed() : !launch.verdicts.passed(seq);
+  const bool ran = seq >= 0 && !refused;
+  if (ran && launch.rotated_totals == nullptr && !Jobs(params, launch.splits.shape, seq).splits_keys()) return;
+  for (auto head = static_cast<int>(index % finishers); head < params.q.heads(); head += finishers) {
+    const RowFinisher row(launch, token, head);
+    if (ran) {
+      row.finish(seq);
+    } else {
+      row.fill(refused ? kNan : 0.0f, refused ? kNan : -kInfinity);
+    }
+  }
 }
 
 bool needs_float32(const AttendParams& params) {
@@ -264,10 +294,11 @@ void attend(const AttendParams& params) {
   if (batch > 0 && tokens > 1 && tokens * params.group() > kMostSplitRows && !all_listed) {
     const Plan whole = plan_jobs(common, false, kPrefillRows);
     const JobShape shape = whole.launch.shape;
-    launch(whole.kernel.entry, first_query_block(tokens, batch, params.group(), shape) * params.k_pool.heads * shape.slices,
+    launch(whole.kernel.entry,
+           first_query_block(tokens, batch, params.group(), shape) * params.k_pool.heads * shape.slices,
            whole.warps * kLanes, whole.shared_bytes, whole.launch);
   }
-  launch(finish_kernel, ceil_div<int64_t>(tokens * params.q.heads(), kFinishWarps), kFinishWarps * kLanes,
+  launch(finish_kernel, ceil_div<int64_t>(tokens * finishers_of_token(params.q), kFinishWarps), kFinishWarps * kLanes,
          kFinishWarps * common.stored_channels * 4, common);
 }
 

@@ -32,9 +32,9 @@ struct AttendLaunch {
   AttendParams params;
   Verdicts verdicts;
   Splits splits;
-  int stored_channels = 0;         // of the values, as they are added up: whole groups
+  int stored_channels = 0;          // of the values, as they are added up: whole groups
   float* rotated_totals = nullptr;  // [tokens, heads, stored_channels] in place of `out`, where those are rotated
-  bool split = false;              // which of the two kinds of job this launch runs
+  bool split = false;               // which of the two kinds of job this launch runs
   JobShape shape;
   SharedLayout shared;
 };

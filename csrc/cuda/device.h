@@ -9,6 +9,10 @@
 #include "cuda/backend.h"
 #include "ops/require.h"
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#error "kvstore's kernels need compute capability 8.0 or higher"
+#endif
+
 #define KVSTORE_DEVICE __device__ __forceinline__
 
 namespace kvstore::cuda {

@@ -36,7 +36,8 @@ class FloatScorer {
       : params_(params), shared_(shared), block_(block), sequence_(params.scoring, params.paging, block.seq) {
     const int first = warp_index() * kFloatRows;
     if (lane_index() < rows())
-      query_rows()[lane_index()] = QueryRow::of(sequence_, block.token(first + lane_index()), block.head(first + lane_index()));
+      query_rows()[lane_index()] =
+          QueryRow::of(sequence_, block.token(first + lane_index()), block.head(first + lane_index()));
     sync_warp();
 #pragma unroll 1
     for (int row = 0; row < kFloatRows; ++row) {
@@ -54,7 +55,9 @@ class FloatScorer {
     return shared_at<QueryRow>(shared_.query_rows) + warp_index() * kFloatRows;
   }
   /// [kFloatRows, kTile]
-  KVSTORE_DEVICE float* scores() const { return shared_at<float>(shared_.exchange) + warp_index() * kFloatRows * kTile; }
+  KVSTORE_DEVICE float* scores() const {
+    return shared_at<float>(shared_.exchange) + warp_index() * kFloatRows * kTile;
+  }
   KVSTORE_DEVICE float* tile() const { return shared_at<float>(shared_.stages); }
   KVSTORE_DEVICE PlacedKey place(int key) const { return PlacedKey::of(sequence_, key); }
 

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kGetWarps* kLanes) get_kernel(const __grid_con
   const bool bad = bad_length(paging, params.seq) || params.keys.end > paging.lengths(params.seq) ||
                    bad_blocks(paging, params.seq, {key, key + 1}, {0, 1});
   get_row({params.k_pool, paging, params.seq, head}, key, bad, &params.k(index, head, 0));
-  if (params.v_pool.channels > 0) get_row({params.v_pool, paging, params.seq, head}, key, bad, &params.v(index, head, 0));
+  if (params.v_pool.channels > 0)
+    get_row({params.v_pool, paging, params.seq, head}, key, bad, &params.v(index, head, 0));
 }
 
 /// A thread block for each block of each head.

@@ -24,7 +24,8 @@ struct MassLaunch {
 };
 
 /// A head's warp and a key's lane are the only thread that ever touches their sum.
-KVSTORE_DEVICE void add_mass(const MassLaunch& launch, const QueryBlock& block, const VisibleKeys& keys, KeyRange span) {
+KVSTORE_DEVICE void add_mass(const MassLaunch& launch, const QueryBlock& block, const VisibleKeys& keys,
+                             KeyRange span) {
   const MassParams& params = launch.params;
   const FloatScorer scorer(params, launch.shared, block);
   for (int64_t first = span.begin; first < span.end; first += kTile) {

@@ -99,7 +99,7 @@ KVSTORE_DEVICE void score_codes(const StagedQueries& queries, const uint8_t* key
       high[m].read(queries.high + 16 * m * queries.stride, queries.stride, group);
       if (two_terms) low[m].read(queries.low + 16 * m * queries.stride, queries.stride, group);
     }
-    const auto add_product = [&](int m, float(&sums)[4], const uint32_t(&b)[4]) {
+    const auto add_product = [&](int m, float (&sums)[4], const uint32_t (&b)[4]) {
       high[m].template add_product<kType>(sums, b);
       if (two_terms) low[m].template add_product<kType>(sums, b);
     };
@@ -130,12 +130,13 @@ KVSTORE_DEVICE void score_codes(const StagedQueries& queries, const uint8_t* key
         }
       }
     }
-    if (!is_rotated(kFormat) || centres.shared()) continue;
+    if (is_rotated(kFormat) && !centres.shared()) {
 #pragma unroll
-    for (int n = 0; n < kTile / 8; ++n) {
-      centres.read(8 * n + fragment_row(), group, b);
+      for (int n = 0; n < kTile / 8; ++n) {
+        centres.read(8 * n + fragment_row(), group, b);
 #pragma unroll
-      for (int m = 0; m < kRowTiles; ++m) add_product(m, scores[m][n], b);
+        for (int m = 0; m < kRowTiles; ++m) add_product(m, scores[m][n], b);
+      }
     }
   }
   if constexpr (is_rotated(kFormat)) {

@@ -8,11 +8,11 @@ namespace kvstore::cuda {
 
 /// How rows of one kind are copied.
 struct RowCopy {
-  int unit = 0;          // bytes a lane copies at once: 16, 8 or 4 asynchronously, or 2
-  int bytes = 0;         // of a source row
-  int filled_bytes = 0;  // of a staged row; zeros follow the source's end
-  int stride = 0;        // of staged rows
-  int lane_shift = 0;    // log2 of the lanes that share a row
+  int unit = 0;             // bytes a lane copies at once: 16, 8 or 4 asynchronously, or 2
+  int bytes = 0;            // of a source row
+  int filled_bytes = 0;     // of a staged row; zeros follow the source's end
+  int stride = 0;           // of staged rows
+  int lane_shift = 0;       // log2 of the lanes that share a row
   int64_t unit_stride = 0;  // in the source
 
   RowCopy() = default;
@@ -21,7 +21,8 @@ struct RowCopy {
   /// source go one by one.
   RowCopy(int64_t offsets, int item_bytes, int64_t item_stride, int source_bytes, int staged_bytes, int staged_stride)
       : unit(16), bytes(source_bytes), filled_bytes(staged_bytes), stride(staged_stride) {
-    while (unit > item_bytes && (item_stride != item_bytes || ((offsets | bytes | stride) & (unit - 1)) != 0)) unit /= 2;
+    while (unit > item_bytes && (item_stride != item_bytes || ((offsets | bytes | stride) & (unit - 1)) != 0))
+      unit /= 2;
     unit_stride = item_stride == item_bytes ? unit : item_stride;
     while (lane_shift < 5 && (unit << lane_shift) < filled_bytes) ++lane_shift;
   }
@@ -73,9 +74,24 @@ KVSTORE_DEVICE void copy_rows(const RowCopy& copy, const uint8_t* own, const uin
   copy_rows_by<2>(copy, own, anywhere, skipped_bytes, rows, warps, staged);
 }
 
+/// As `copy_rows` in units of 16 bytes, by the whole thread block, for a tile whose rows lie `source_stride` apart.
+KVSTORE_DEVICE void copy_even_rows(const RowCopy& copy, const uint8_t* first_row, int64_t source_stride,
+                                   int skipped_bytes, uint8_t* staged) {
+  const int own_row = thread_index() >> copy.lane_shift;
+  const int rows_each = thread_count() >> copy.lane_shift;
+  const int first_unit = lane_index() & ((1 << copy.lane_shift) - 1);
+  for (int at = 16 * first_unit; at < copy.filled_bytes; at += 16 << copy.lane_shift) {
+    const bool present = skipped_bytes + at < copy.bytes;
+    const uint8_t* from = first_row + own_row * source_stride + (present ? skipped_bytes + at : 0);
+    for (int row = own_row; row < kTile; row += rows_each, from += rows_each * source_stride)
+      copy_async<16>(staged + row * copy.stride + at, from, present);
+  }
+}
+
 /// Starts copying aligned bytes, by the whole thread block.
 KVSTORE_DEVICE void copy_bytes(const uint8_t* from, int bytes, uint8_t* staged) {
-  for (int at = 16 * thread_index(); at < bytes; at += 16 * thread_count()) copy_async<16>(staged + at, from + at, true);
+  for (int at = 16 * thread_index(); at < bytes; at += 16 * thread_count())
+    copy_async<16>(staged + at, from + at, true);
 }
 
 /// Bytes from one row of 16-bit operands to the next. The eight rows of a matrix then meet in no bank.

@@ -142,7 +142,8 @@ KVSTORE_DEVICE Anchors stored_anchors(const Summaries& summaries, const StoredHe
 /// As `refresh_summary`.
 KVSTORE_DEVICE void renew_summary(const Summaries& summaries, const StoredHead& keys, int64_t first, float* scratch) {
   uint8_t* summary = summaries.of(keys, first);
-  auto count = static_cast<int>(lesser(summaries.keys_each(keys.paging.block_size), keys.paging.lengths(keys.seq) - first));
+  auto count =
+      static_cast<int>(lesser(summaries.keys_each(keys.paging.block_size), keys.paging.lengths(keys.seq) - first));
   if (summaries.selector == Selector::kSketch && count == kHeaderTokens)
     return sketch_keys(keys, first, count, scratch, summary);
   if (summaries.selector == Selector::kSketch || summaries.selector == Selector::kImportant) {

@@ -28,6 +28,7 @@ class TensorMath {
     const Slot slot = key >= 0 ? params_.paging.slot_of(block.seq, key) : Slot{};
     const uint32_t present = ballot(key >= 0);
     const bool listed = task_.keys.list != nullptr;
+    const bool in_one_block = !listed && present == kAllLanes && keys.block_size % kTile == 0;
     const Share warps{warp_index(), warp_count()};
     uint8_t* staged = stage_at(stage);
 #pragma unroll 1
@@ -36,11 +37,14 @@ class TensorMath {
       const uint8_t* row = key >= 0 ? pool.row(slot, block.kv_head) : nullptr;
       uint8_t* to = staged + side * shared_.values;
       const bool quantized = kQuantized && is_quantized(pool.format);
-      if (quantized && !listed && present == kAllLanes) {
-        copy_bytes(shuffle(row, 0), kTile * pool.layout.bytes, to);
+      const RowCopy& copy = side == 0 ? shared_.k : shared_.v;
+      const int skipped_bytes = quantized ? 0 : side * 2 * kGroup * first_group();
+      if (in_one_block && quantized) {
+        copy_bytes(row - lane_index() * pool.slot_bytes, kTile * pool.layout.bytes, to);
+      } else if (in_one_block && copy.unit == 16) {
+        copy_even_rows(copy, row - lane_index() * pool.slot_bytes, pool.slot_bytes, skipped_bytes, to);
       } else {
-        const int skipped_bytes = quantized ? 0 : side * 2 * kGroup * first_group();
-        copy_rows(side == 0 ? shared_.k : shared_.v, row, pool.data, skipped_bytes, kTile, warps, to);
+        copy_rows(copy, row, pool.data, skipped_bytes, kTile, warps, to);
       }
     }
     if (!kQuantized || keys.format != Format::kRot4Keys) return;
@@ -135,8 +139,8 @@ class TensorMath {
       for (int row = 0; row < kWarpRows; ++row) {
         const int at = row * query_stride();
         uint8_t* low = shared_.low_queries != 0 ? queries_at(shared_.low_queries) + at : nullptr;
-        const float own =
-            stage_query(params_.q, shuffle(source, row), shared_.operands, scratch, queries_at(shared_.queries) + at, low);
+        const float own = stage_query(params_.q, shuffle(source, row), shared_.operands, scratch,
+                                      queries_at(shared_.queries) + at, low);
         if (lane == row) factor = own;
       }
     }

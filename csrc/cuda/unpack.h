@@ -42,7 +42,8 @@ KVSTORE_DEVICE uint32_t quad_bytes(const uint8_t* codes, int group, int quad) {
     constexpr uint32_t kRising[2] = {rot4_steps(0, 1), rot4_steps(4, 1)};
     constexpr uint32_t kFalling[2] = {rot4_steps(7, -1), rot4_steps(3, -1)};
     const uint32_t nibbles = load_half(codes + 16 * group + 2 * quad);
-    return 0x80808080u + permute(kRising[0], kRising[1], nibbles ^ 0x8888u) - permute(kFalling[0], kFalling[1], nibbles);
+    return 0x80808080u + permute(kRising[0], kRising[1], nibbles ^ 0x8888u) -
+           permute(kFalling[0], kFalling[1], nibbles);
   }
 }
 

@@ -30,7 +30,6 @@ def build(sanitized):
 
 @dataclass(frozen=True)
 class SimulatedGpu(Backend):
-    gpu_kernels: bool = True
     sanitized: bool = False
     processors: int = 3
     shared_bytes: int = 163 * 1024  # As on compute capability 8.0.

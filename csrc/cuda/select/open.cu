@@ -86,9 +86,8 @@ class Opener {
   KVSTORE_DEVICE int64_t take_fixed(int64_t room) const {
     const KeyRange local{greater<int64_t>(query_.place - params_.local_tokens + 1, 0), query_.place + 1};
     const int64_t end = params_.scoring.tree_mask ? query_.sequence.length : local.end;
-    room = take_keys(end - local.begin, room, [&](int64_t i) {
-      return local.holds(query_.sequence.key_place(end - 1 - i)) ? end - 1 - i : -1;
-    });
+    room = take_keys(end - local.begin, room,
+                     [&](int64_t i) { return local.holds(query_.sequence.key_place(end - 1 - i)) ? end - 1 - i : -1; });
     return take_keys(lesser(params_.sink_tokens, query_.limit), room, [](int64_t key) { return key; });
   }
 
@@ -116,7 +115,8 @@ class Opener {
       uint64_t best = 0;
       for (int64_t block = thread_index(); block < blocks; block += thread_count()) {
         const float importance = float_of(turns_[block]);
-        if (importance > 0.0f && rank_key(importance, block) < ceiling) best = greater(best, rank_key(importance, block));
+        if (importance > 0.0f && rank_key(importance, block) < ceiling)
+          best = greater(best, rank_key(importance, block));
       }
       ceiling = join_threads(best, [](uint64_t a, uint64_t b) { return greater(a, b); });
       if (ceiling == 0) break;

@@ -40,7 +40,8 @@ class Ranker {
     const int64_t gathered = gather(find_threshold(room), sorted);
     sort(sorted, gathered);
     int64_t count = lesser(gathered, room);
-    for (int64_t rank = thread_index(); rank < count && sorted != ranked_; rank += thread_count()) ranked_[rank] = sorted[rank];
+    for (int64_t rank = thread_index(); rank < count && sorted != ranked_; rank += thread_count())
+      ranked_[rank] = sorted[rank];
     sync_threads();
     if (params_.top_p != 0.0f && params_.top_p < 1.0f) count = ranks_for_mass(count);
     const int list = row_.head / selection_.list_heads;
@@ -59,17 +60,29 @@ class Ranker {
   /// Calls `run(item, score)` for this thread's share of the items that may be chosen. Others may have no score.
   template <class Run>
   KVSTORE_DEVICE void for_candidates(Run run) const {
-    constexpr int kAtOnce = 4;  // loads in flight
-    for (int64_t first = thread_index(); first < items_; first += kAtOnce * kRankThreads) {
-      float scores[kAtOnce];
+    if (selection_.item_keys > 1) {
+      for (int64_t item = thread_index(); item < items_; item += kRankThreads) {
+        if (open_keys(item) > 0 && scores_[item] > -kInfinity) run(item, scores_[item]);
+      }
+      return;
+    }
+    // Keys are many, so a thread has 64 bytes in flight and waits for no load before it starts the next.
+    constexpr int kLoads = 4;
+    for (int64_t first = 4 * thread_index(); first < items_; first += 4 * kLoads * kRankThreads) {
+      FourFloats scores[kLoads] = {};
+      uint32_t open[kLoads] = {};
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int64_t item = first + i * kRankThreads;
-        scores[i] = item < items_ && open_keys(item) > 0 ? scores_[item] : -kInfinity;
+      for (int i = 0; i < kLoads; ++i) {
+        const int64_t item = first + 4 * i * kRankThreads;
+        if (item >= items_) break;
+        scores[i] = load<FourFloats>(scores_ + item);
+        open[i] = sets_.open_word(item >> 5) >> (item & 31);
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (scores[i] > -kInfinity) run(first + i * kRankThreads, scores[i]);
+      for (int i = 0; i < 4 * kLoads; ++i) {
+        const float score = scores[i / 4].x[i % 4];
+        if (((open[i / 4] >> (i % 4)) & 1) != 0 && score > -kInfinity)
+          run(first + i / 4 * 4 * kRankThreads + i % 4, score);
       }
     }
   }
@@ -82,7 +95,8 @@ class Ranker {
   KVSTORE_DEVICE float modified(int64_t word, uint32_t bits, float score) const {
     const Scoring& scoring = params_.scoring;
     const bool held = ((bits >> lane_index()) & 1) != 0;
-    const auto key = PlacedKey::of(query_.sequence, held ? static_cast<int>(query_.key_at(word * kLanes)) + lane_index() : -1);
+    const auto key =
+        PlacedKey::of(query_.sequence, held ? static_cast<int>(query_.key_at(word * kLanes)) + lane_index() : -1);
     if (scoring.relative_keys)
       score += scoring.scale * relative_product(scoring, row_, key, [&](int c) { return query_channel(c); });
     return biased(query_.sequence, row_, key, capped(scoring, score));

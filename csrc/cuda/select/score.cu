@@ -41,10 +41,10 @@ class SketchScorer {
     const int stride = operand_stride(layout_.channels);
     for (int row = warp_index(); row < kScoredHeads; row += kScoreWarps) {
       uint8_t* high = shared_at(launch.queries + row * stride);
-      const float factor =
-          stage_query(params.q, row < heads.count ? params.q.row(heads.query.token, heads.first + row) : nullptr,
-                      {Dtype::kF16, ChannelOrder::kSigns, true},
-                      shared_at<float>(launch.scratch) + warp_index() * layout_.channels, high, high + kScoredHeads * stride);
+      const float factor = stage_query(
+          params.q, row < heads.count ? params.q.row(heads.query.token, heads.first + row) : nullptr,
+          {Dtype::kF16, ChannelOrder::kSigns, true}, shared_at<float>(launch.scratch) + warp_index() * layout_.channels,
+          high, high + kScoredHeads * stride);
       if (lane_index() == 0) shared_at<float>(launch.factors)[row] = factor * params.scoring.scale;
     }
     sync_threads();
@@ -157,13 +157,14 @@ class AnchorScorer {
 };
 
 template <class Scorer>
-__global__ void __launch_bounds__(kSummaryThreads) score_kernel(const __grid_constant__ ScoreLaunch launch) {
+__global__ void __launch_bounds__(kSummaryThreads, 4) score_kernel(const __grid_constant__ ScoreLaunch launch) {
   const Selection& selection = launch.selection;
   const SelectParams& params = selection.params;
   const int64_t first_summary = grid_index() % launch.spans * kSpanSummaries;
   const int64_t head_block = grid_index() / launch.spans;
   const int in_group = static_cast<int>(head_block % launch.head_blocks) * kScoredHeads;
-  const int first_head = static_cast<int>(head_block / launch.head_blocks % params.k_pool.heads) * params.group() + in_group;
+  const int first_head =
+      static_cast<int>(head_block / launch.head_blocks % params.k_pool.heads) * params.group() + in_group;
   const int64_t token = selection.first_token + head_block / launch.head_blocks / params.k_pool.heads;
   const int head_count = lesser(params.group() - in_group, int{kScoredHeads});
   const KeyRange lists{first_head / selection.list_heads, (first_head + head_count - 1) / selection.list_heads + 1};
@@ -179,7 +180,8 @@ __global__ void __launch_bounds__(kSummaryThreads) score_kernel(const __grid_con
   const int64_t first_of_warp = first_summary + warp_index() * kWarpSummaries;
   const int64_t own = first_of_warp + lane_index();
   bool wanted = false;
-  for (int64_t list = lists.begin; list < lists.end && lane_index() < kWarpSummaries && own * keys_each < query.indices(); ++list)
+  for (int64_t list = lists.begin;
+       list < lists.end && lane_index() < kWarpSummaries && own * keys_each < query.indices(); ++list)
     wanted |= ranks(list) && KeySets(selection, token, list).open_keys(own, keys_each) > 0;
   if (!any_thread(wanted)) return;
 

@@ -15,7 +15,8 @@ struct SelectRule {
   KVSTORE_DEVICE bool bad_sequence(int64_t seq, Share share) const {
     const Paging& paging = params.paging;
     const KeyRange modes{0, static_cast<int64_t>(SelectMode::kReuse) + (params.reused ? 1 : 0)};
-    for (int64_t token = paging.token_starts(seq) + int64_t{share.first}; token < paging.token_starts(seq + 1); token += share.step) {
+    for (int64_t token = paging.token_starts(seq) + int64_t{share.first}; token < paging.token_starts(seq + 1);
+         token += share.step) {
       if (!modes.holds(static_cast<int64_t>(params.mode(token)))) return true;
     }
     return bad_scoring(params, seq, share) || bad_visible_blocks(params, seq, share);

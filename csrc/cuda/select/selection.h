@@ -25,13 +25,13 @@ struct Selection {
   int lists = 0;
   int list_heads = 0;
   int item_keys = 0;
-  int64_t words = 0;          // of a set of keys
-  int64_t items = 0;          // of a table's row
-  int64_t sort_capacity = 0;  // a power of two
-  uint32_t* sets = nullptr;   // [tokens, lists, 3, words]
-  int32_t* rooms = nullptr;   // [tokens, lists]: keys left to retrieve
-  uint32_t* turns = nullptr;  // [tokens, lists, items]
-  float* scores = nullptr;    // [tokens, heads, items]
+  int64_t words = 0;                 // of a set of keys
+  int64_t items = 0;                 // of a table's row
+  int64_t sort_capacity = 0;         // a power of two
+  uint32_t* sets = nullptr;          // [tokens, lists, 3, words]
+  int32_t* rooms = nullptr;          // [tokens, lists]: keys left to retrieve
+  uint32_t* turns = nullptr;         // [tokens, lists, items]
+  float* scores = nullptr;           // [tokens, heads, items]
   uint64_t* ranked = nullptr;        // [tokens, heads, sort_capacity]: see `rank_key`
   int32_t* ranked_counts = nullptr;  // [tokens, heads]
 
@@ -70,7 +70,9 @@ struct Chooser {
         released(all.params.paging.released_keys(sequence.index)),
         limit(greater<int64_t>(sequence.keys_to_read(place, place).recent.end, 0)) {}
 
-  KVSTORE_DEVICE int64_t key_at(int64_t index) const { return index < released.begin ? index : index + released.size(); }
+  KVSTORE_DEVICE int64_t key_at(int64_t index) const {
+    return index < released.begin ? index : index + released.size();
+  }
   KVSTORE_DEVICE int64_t index_of(int64_t key) const {
     return key <= released.begin ? key : greater(key - released.size(), released.begin);
   }
@@ -106,7 +108,8 @@ struct KeySets {
 
   KVSTORE_DEVICE void take(int64_t item, int keys) const {
     if (keys == 1) return atomic_or(taken + (item >> 5), 1u << (item & 31));
-    for (int64_t word = item * (keys / kLanes); word < (item + 1) * (keys / kLanes); ++word) taken[word] = allowed[word];
+    for (int64_t word = item * (keys / kLanes); word < (item + 1) * (keys / kLanes); ++word)
+      taken[word] = allowed[word];
   }
 
   /// Takes `item_at(0)`, `item_at(1)` and so on, passing over negative ones, until one's open keys exceed the room.
