@@ -94,6 +94,7 @@ class Retrieval:
         step, sparse = request.step, request.sparse
         budget = sparse._budget_at(0, self._block_size)
         capacity = step.block_table.shape[1] * self._block_size
+        width: int | torch.SymInt
         if not sparse._share:
             width = budget
         elif step._static or torch.compiler.is_compiling():

@@ -14,7 +14,9 @@ from .sequences import Sequence, Sequences
 def int_tensor(values: "array[int] | list[int]", device: torch.device) -> torch.Tensor:
     if not values:
         return torch.empty(0, dtype=torch.int32, device=device)
-    return torch.frombuffer(block_ids(values) if isinstance(values, list) else values, dtype=torch.int32).to(device)
+    return torch.frombuffer(block_ids(values) if isinstance(values, list) else values, dtype=torch.int32).to(
+        device, non_blocking=True
+    )
 
 
 class Row(NamedTuple):

@@ -6,9 +6,11 @@
 namespace kvstore::cpu {
 namespace {
 
-/// A tile's cache lines are cut into this many streams, which advance together. The hardware fetches ahead within
-/// each page, and a single stream leaves a third of a core's bandwidth unused.
+/// A tile's cache lines are cut into streams, which advance together. The hardware fetches ahead within each page,
+/// and a single stream leaves a third of a core's bandwidth unused. A tile too small to give each of these a page has
+/// half as many.
 constexpr int kStreams = 8;
+constexpr int kPageLines = 4096 / kLineBytes;
 /// Room for a stream of the largest tile: float32 rows of kMaxHeadDim that start anywhere in a line.
 constexpr int kStreamPitch = 2 * kTile / kStreams * (4 * kMaxHeadDim / kLineBytes + 1) + 8;
 
@@ -19,15 +21,18 @@ struct Pacer {
   static constexpr int kHalf = kStreams / 2 * kStreamPitch;
 
   const uint8_t* const* lines;
-  int64_t move;  // to the other half of the streams
-  int credit;
+  int64_t move;  // to the next turn's lines
+  int64_t two_moves;
+  int credit = 0;
   int pace;
 
-  /// Starts at turn `turn`; each turn takes a line of half the streams.
-  KVSTORE_INLINE Pacer(const uint8_t* const* streams, int turn, int turns_per_step)
-      : lines(streams + turn / 2 + turn % 2 * kHalf),
-        move(turn % 2 == 0 ? kHalf : 1 - kHalf),
-        credit(0),
+  /// Starts at turn `turn`. Each turn takes a line of kStreams / 2 streams: all of them, or either half in turn.
+  KVSTORE_INLINE Pacer(const uint8_t* const* streams, bool halves, int turn, int turns_per_step)
+      : lines(streams + (halves ? turn / 2 + turn % 2 * kHalf : turn)),
+        move(!halves         ? 1
+             : turn % 2 == 0 ? kHalf
+                             : 1 - kHalf),
+        two_moves(halves ? 1 : 2),
         pace(turns_per_step) {}
 
   KVSTORE_INLINE void step() {
@@ -37,7 +42,7 @@ struct Pacer {
     KVSTORE_UNROLL
     for (int stream = 0; stream < kStreams / 2; ++stream) __builtin_prefetch(lines[stream * kStreamPitch], 0, 2);
     lines += move;
-    move = 1 - move;
+    move = two_moves - move;
   }
 };
 
@@ -69,10 +74,12 @@ class Lookahead {
 
   /// Call after the last `add`.
   void seal() {
-    const int each = ceil_div(count_, kStreams);
+    halves_ = count_ >= 3 * kStreams / 4 * kPageLines;
+    const int streams = halves_ ? kStreams : kStreams / 2;
+    const int each = halves_ ? ceil_div(count_, kStreams) : ceil_div(count_, kStreams / 2);
     int span = 0;
     int done = 0;  // of that span
-    for (int stream = 0; stream < kStreams; ++stream) {
+    for (int stream = 0; stream < streams; ++stream) {
       const uint8_t** out = &lines_[stream * kStreamPitch];
       int filled = 0;
       while (filled < each && span < span_count_) {
@@ -84,14 +91,14 @@ class Lookahead {
       }
       for (; filled < each; ++filled) out[filled] = reinterpret_cast<const uint8_t*>(this);  // a line that is at hand
     }
-    count_ = 2 * each;
+    count_ = halves_ ? 2 * each : each;
   }
 
   /// Hands the lines up to `share` of the tile to a loop that will make `steps` steps.
   KVSTORE_INLINE Pacer pace(float share, int steps) {
-    const int wanted = clamped(static_cast<int>(share * static_cast<float>(count_) + 0.5f), taken_, count_) - taken_;
+    const int wanted = clamped(static_cast<int>(share * static_cast<float>(count_ + 1)), taken_, count_) - taken_;
     const int count = lesser(wanted, steps);
-    const Pacer pacer(lines_.data(), taken_, count * Pacer::kOne / steps);
+    const Pacer pacer(lines_.data(), halves_, taken_, count * Pacer::kOne / steps);
     taken_ += count;
     return pacer;
   }
@@ -100,7 +107,7 @@ class Lookahead {
 
   /// Asks at once for all that is left.
   void finish() {
-    for (Pacer pacer(lines_.data(), taken_, Pacer::kOne); taken_ < count_; ++taken_) pacer.step();
+    for (Pacer pacer(lines_.data(), halves_, taken_, Pacer::kOne); taken_ < count_; ++taken_) pacer.step();
   }
 
  private:
@@ -114,6 +121,7 @@ class Lookahead {
   Buffer<const uint8_t*> lines_;  // [kStreams, kStreamPitch]
   int count_ = 0;                 // of lines until sealed, and then of turns
   int taken_ = 0;
+  bool halves_ = false;
 };
 
 }  // namespace
