@@ -8,7 +8,6 @@ import math
 import tempfile
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import psutil
@@ -16,11 +15,11 @@ import torch
 import transformers
 
 import kvstore
-from benchmarks import machine
+from benchmarks import machine, quality
 from benchmarks.suite import Case, Suite
 from kvstore.hf import PagedCache, generate_batch
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = quality.MODEL
 
 
 def _load(dtype: torch.dtype) -> Any:
@@ -30,10 +29,8 @@ def _load(dtype: torch.dtype) -> Any:
 
 
 def _text(tokens: int) -> torch.Tensor:
-    """That many tokens of Python's language reference, without the topics that it repeats: [1, tokens]."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
-    return tokenizer("\n\n".join(paragraphs), return_tensors="pt", verbose=False).input_ids[:, :tokens]
+    """[1, tokens]"""
+    return quality.text(transformers.AutoTokenizer.from_pretrained(MODEL), tokens)[None]
 
 
 def _decode_step(model: Any, context: int, options: dict[str, Any] | None) -> Case:
