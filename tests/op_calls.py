@@ -16,7 +16,9 @@ def ints(*values):
 def valid_calls(kv_dtype, selector):
     """Operator name -> keyword arguments, over two sequences of 150 and 40 tokens in a pool of 10 blocks."""
     sparse = kvstore.Sparse(selector=selector, dense_layers=0)
-    cache = kvstore.KVCache(1, 2, 40, kv_dtype=kv_dtype, max_tokens=320, sparse=sparse)
+    cache = kvstore.KVCache(
+        1, 2, 40, kv_dtype=kv_dtype, max_tokens=320, sparse=sparse, device=torch.get_default_device()
+    )
     k_pool, v_pool, summaries = (x.clone() for x in cache.storage(0))
     keys = {"k_pool": k_pool, "block_table": ints([7, 2, 9, 0, 4], [3, 5, 1, 6, 8]), "cache_seqlens": ints(150, 40)}
     keys.update(k_format=kv_dtype, released_blocks=ints(0, 0))

@@ -2,7 +2,6 @@
 
 import itertools
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -17,6 +16,7 @@ GROUP = 32
 
 def ggml_values(x, kv_dtype):
     """Round trip through the gguf package. A short last group repeats its last channel."""
+    gguf = pytest.importorskip("gguf")
     kind, dim = gguf.GGMLQuantizationType[kv_dtype.upper()], x.shape[-1]
     padded = torch.cat([x, x[..., -1:].expand(*x.shape[:-1], -dim % GROUP)], dim=-1).float().cpu().numpy()
     with np.errstate(all="ignore"):

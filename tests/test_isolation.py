@@ -34,13 +34,17 @@ def test_unused_slots_and_free_blocks_may_hold_nan(backend, kv_dtype):
 def test_other_heads_and_sequences_may_hold_nan(backend, kv_dtype, count, head_dim):
     batch = Batch(backend, kv_dtype=kv_dtype, head_dim=head_dim)
     (k, v), q = batch.tokens(75), batch.queries(count)
-    expected, expected_lse = batch.attend(batch.add(k, v), q)
 
+    def between(neighbour, neighbours_q):
+        """Both batches have the same shape, by which a GPU splits the keys."""
+        seqs = [batch.add(*neighbour), batch.add(k, v), batch.add(*neighbour)]
+        queries = torch.cat([neighbours_q, q, neighbours_q])
+        results = batch.cache.attend(0, batch.cache.view(seqs, [count] * 3), queries, return_lse=True)
+        return [x[count:-count, :2] for x in results]
+
+    expected = between(batch.tokens(50), q)
     k[:, 1], v[:, 1], q[:, 2:] = torch.nan, torch.nan, torch.nan
-    seqs = [batch.add(*nan_tokens(batch, 50)), batch.add(k, v), batch.add(*nan_tokens(batch, 50))]
-    junk = torch.full_like(q, torch.nan)
-    out, lse = batch.cache.attend(0, batch.cache.view(seqs, [count] * 3), torch.cat([junk, q, junk]), return_lse=True)
-    assert_same((out[count:-count, :2], lse[count:-count, :2]), (expected[:, :2], expected_lse[:, :2]))
+    assert_same(between(nan_tokens(batch, 50), torch.full_like(q, torch.nan)), expected)
 
 
 @pytest.mark.parametrize("kv_dtype", FORMATS)

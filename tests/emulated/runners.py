@@ -34,14 +34,21 @@ def product_flags():
 
 
 @functools.cache
+def make(kind):
+    """Runs once a session even if it fails, or every case would wait for the same compiler error."""
+    variables = [f"KIND={kind}", f"BUILD={BUILD}", f"PRODUCT_FLAGS={' '.join(product_flags())}"]
+    return subprocess.run(["make", "-s", f"-j{os.cpu_count()}", "-C", HERE, *variables], capture_output=True, text=True)
+
+
 def build(kind):
     require("make")
     if kind == "qemu-neon":
         require("aarch64-linux-gnu-g++", "qemu-aarch64")
     elif kind.startswith("simde") and not Path("/usr/include/simde").is_dir():
         pytest.skip("SIMDe (libsimde-dev) is not installed")
-    variables = [f"KIND={kind}", f"BUILD={BUILD}", f"PRODUCT_FLAGS={' '.join(product_flags())}"]
-    subprocess.run(["make", "-s", f"-j{os.cpu_count()}", "-C", HERE, *variables], check=True)
+    if make(kind).returncode != 0:
+        hint = "an intrinsic that SIMDe lacks belongs in simde_gaps.h\n" if kind.startswith("simde") else ""
+        pytest.fail(f"the {kind} runner does not build\n{hint}{make(kind).stderr[:3000]}", pytrace=False)
     return BUILD / kind / "runner"
 
 

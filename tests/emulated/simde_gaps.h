@@ -65,6 +65,9 @@ inline __m512bh cvtne2ps_pbh(__m512 high, __m512 low) {
 }  // namespace simde_gaps
 
 // Newer versions of SIMDe have some of these.
+#ifndef _mm512_cvtepu8_epi16
+#define _mm512_cvtepu8_epi16 simde_gaps::convert<__m512i, int16_t, uint8_t>
+#endif
 #ifndef _mm512_cvtepu8_epi32
 #define _mm512_cvtepu8_epi32 simde_gaps::convert<__m512i, int32_t, uint8_t>
 #endif
