@@ -1,5 +1,6 @@
 // Attention from end to end: check and count the work, run the two kinds of job, finish the rows.
 #include "cuda/float_math.h"
+#include "cuda/list_checks.h"
 
 namespace kvstore::cuda {
 namespace {
@@ -33,21 +34,9 @@ struct AttendRule {
   }
 
   KVSTORE_DEVICE bool bad_sequence(int64_t seq, Share share) const {
-    if (bad_scoring(params, seq, share)) return true;
-    if (!params.reads_list(seq)) return bad_visible_blocks(params, seq, share);
-    const Paging& paging = params.paging;
-    const KeyRange allowed{-1, paging.lengths(seq)};
-    const KeyRange released = paging.released_keys(seq);
-    bool bad = bad_kept_blocks(paging, seq, share);
-    for (int64_t token = paging.token_starts(seq); token < paging.token_starts(seq + 1); ++token) {
-      for (int64_t list = 0; list < params.visible.size[1]; ++list) {
-        for (int64_t i = share.first; i < params.visible.size[2]; i += share.step) {
-          const int64_t key = params.visible(token, list, i);
-          bad |= !allowed.holds(key) || released.holds(key);
-        }
-      }
-    }
-    return bad;
+    if (!params.reads_list(seq)) return bad_scoring(params, seq, share) || bad_visible_blocks(params, seq, share);
+    const bool bad_keys = bad_lists(params, seq, share.first / kCheckThreads);
+    return bad_keys || bad_scoring(params, seq, share) || bad_kept_blocks(params.paging, seq, share);
   }
 };
 
@@ -287,7 +276,8 @@ void attend(const AttendParams& params) {
   const int64_t mean_rows = greater<int64_t>(tokens / greater<int64_t>(batch, 1), 1) * params.group();
   Plan split = plan_jobs(common, true, params.visible || mean_rows > kMostSplitRows ? params.group() : mean_rows);
   common.splits = split.launch.splits = plan_splits(split);
-  common.verdicts = split.launch.verdicts = check_step(AttendRule{params, common.splits}, tokens);
+  common.verdicts = split.launch.verdicts =
+      check_step(AttendRule{params, common.splits}, tokens, params.visible ? kListCheckBytes : 0);
   launch(split.kernel.entry, common.splits.workers, split.warps * kLanes, split.shared_bytes, split.launch);
 
   const bool all_listed = params.visible && !params.use_visible;

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.accuracy import assert_same
-from tests.op_calls import ops, valid_calls
+from tests.op_calls import ints, ops, valid_calls
 
 BAD_PAGING = [
     ("block_table", (0, 2), 10),
@@ -45,6 +45,7 @@ def test_update_leaves_out_the_bad_sequence_alone(gpu, fault):
         *BAD_PAGING,
         ("visible", (0, 1, 2), 150),
         ("visible", (0, 0, 0), -2),
+        ("visible", (0, 1, 3), 3),
         ("q_positions", 0, 150),
         ("k_positions", (0, 100), -1),
         ("tree_mask", (0, 0), False),
@@ -85,3 +86,15 @@ def test_get_and_mass_give_nan_for_what_they_cannot_read(gpu, fault):
     with gpu.active():
         assert all(result.isnan().all() for result in ops.get(**get))
         assert ops._mass(**mass).isnan().flatten(1).float().mean(1).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "refused"),
+    [([5, 5], True), ([5, -1, 5], True), ([131_077, 9, 131_077], True), ([131_077, -1, 5], False), ([5, 6, -1], False)],
+    ids=str,
+)
+def test_a_key_listed_twice_is_found_anywhere_in_a_long_sequence(gpu, keys, refused):
+    with gpu.active():
+        pool, table = torch.ones(1, 32, 1, 8), torch.zeros(1, 5000, dtype=torch.int32)
+        out, _ = ops.attend(pool[0, :1], pool, pool, table, ints(160_000), ints(0, 1), visible=ints([keys]))
+    assert (out.isnan() if refused else out == 1).all()

@@ -42,6 +42,11 @@ def test_a_mistake_gives_wrong_answers(tmp_path, unit, file, right, wrong):
         selfcheck.checks(short=True)["rot4 at head size 64"](selfcheck.HOST)
 
 
+def test_a_harmless_change_gives_right_answers(tmp_path):
+    with mutant(gpu.PLAIN, tmp_path, "kernels/prefill.cu", "attention.h", TILE_BARRIER, "sync_threads(); //").active():
+        selfcheck.checks(short=True)["rot4 at head size 64"](selfcheck.HOST)
+
+
 def test_a_read_one_past_the_end_is_reported(tmp_path, capfd):
     loop = "part < parts.tokens(); ++part) state.merge"
     backend = mutant(gpu.SANITIZED, tmp_path, "merge.cu", "merge.cu", loop, loop.replace("<", "<="))
