@@ -53,8 +53,13 @@ class Batch:
         if self.prompt_length is not None and not whole:
             self.prompt_length = min(self.prompt_length, self.slots)
 
-    def plan_reuse(self, ids: torch.Tensor, most: int, adapters: str, observed: bool) -> tuple[list[int], int]:
-        """For each row of `ids` [rows, slots] the cached row to go on from, and how many slots all can keep."""
+    def plan_reuse(
+        self, ids: torch.Tensor, most: int, adapters: str, observed: bool, origins: list[int] | None
+    ) -> tuple[list[int], int]:
+        """For each row of `ids` [rows, slots] the cached row to go on from, and how many slots all can keep.
+
+        `origins` are the position ids at which those rows start.
+        """
         if most < self.slots and ((ids == UNKNOWN).any() or any(UNKNOWN in row.ids[most:] for row in self.rows)):
             raise ValueError(
                 f"the cache holds {self.slots} tokens and the prompt {ids.shape[1]}, but without their ids it cannot"
@@ -62,7 +67,13 @@ class Batch:
             )
         sources, kept = [], most
         for number, wanted in enumerate(ids):
-            shared = [row.shared_slots(wanted) if same_adapters(row.adapters, adapters) else 0 for row in self.rows]
+            shared = [
+                row.shared_slots(wanted)
+                if same_adapters(row.adapters, adapters)
+                and (origins is None or row.origin == origins[number] or UNKNOWN in row.ids)
+                else 0
+                for row in self.rows
+            ]
             own = number * len(self.rows) // len(ids)
             sources.append(own if shared[own] == max(shared) else shared.index(max(shared)))
             kept = min(kept, max(shared))

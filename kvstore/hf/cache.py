@@ -93,7 +93,7 @@ class PagedCache(DynamicCache):
         if ids.ndim != 2 or mask.shape != ids.shape:
             raise ValueError(f"input_ids is {list(ids.shape)} and its mask {list(mask.shape)}, not both [rows, slots]")
         total = ids.shape[1]
-        self._reuse(patch, ids.where(mask != 0, PAD).cpu(), total)
+        self._reuse(patch, ids.where(mask != 0, PAD).cpu(), total, [0] * len(ids))
         if total > (patch.layout.rope_limit or total):
             chunk_tokens = total  # the model picks its frequencies by the last position of a pass
         positions = (mask.long().cumsum(dim=1) - 1).clamp(min=0)
@@ -114,14 +114,14 @@ class PagedCache(DynamicCache):
                 bar.update(stop - start)
         return self
 
-    def _reuse(self, patch: Patch, ids: torch.Tensor, most: int) -> None:
+    def _reuse(self, patch: Patch, ids: torch.Tensor, most: int, origins: list[int] | None) -> None:
         """Roll back to the prefix, of at most `most` slots, that the cache shares with the prompt `ids`."""
         batch = self._batch
         batch.pool.check_serves(patch)
         if batch.slots:
             observed = observes(patch.options.sparse)
             again = observed and not self._recurrent  # the prompt's last queries must be read anew
-            sources, kept = batch.plan_reuse(ids, most, adapters_of(patch.model), again)
+            sources, kept = batch.plan_reuse(ids, most, adapters_of(patch.model), again, origins)
             if kept == 0:
                 self.reset()
             else:
@@ -201,7 +201,8 @@ class PagedCache(DynamicCache):
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._batch.rows:
-            self._select(torch.arange(len(self._batch.rows))[torch.as_tensor(indices).cpu()].flatten().tolist())
+            rows = torch.arange(len(self._batch.rows), device="cpu")
+            self._select(rows[torch.as_tensor(indices, device="cpu")].flatten().tolist())
 
     @uninterrupted
     def crop(self, tokens_to_remove: int) -> None:
@@ -275,7 +276,7 @@ def adopt(cache: Any, model: Any) -> PagedCache:
 def checked_ids(model: Any, token_ids: Any, name: str) -> torch.Tensor:
     """`token_ids` as a tensor, once they are known to be tokens of `model`."""
     try:
-        ids = torch.as_tensor(token_ids)
+        ids = torch.as_tensor(token_ids, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} is a {type(token_ids).__name__} that does not hold token ids: {error}") from error
     if ids.numel() == 0:

@@ -35,7 +35,7 @@ class Decoder:
         self.generator = torch.Generator()
         if config.do_sample:
             seed = extras.get("seed")
-            self.generator.manual_seed(int(torch.randint(2**62, ())) if seed is None else seed)
+            self.generator.manual_seed(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
 
     def advance(self, logits: torch.Tensor) -> tuple[list[int], list[int]]:
         """Take `logits` [beams, vocabulary]; return the beam that each beam continues, and the tokens now final."""
@@ -54,7 +54,7 @@ class BeamDecoder(Decoder):
 
     def __init__(self, model: Any, prompt: torch.Tensor, config: Any, extras: dict[str, Any]) -> None:
         super().__init__(model, prompt, config, extras)
-        self.scores = torch.tensor([0.0] + [_IMPOSSIBLE] * (config.num_beams - 1))
+        self.scores = torch.tensor([0.0] + [_IMPOSSIBLE] * (config.num_beams - 1), device="cpu")
         self.ended: list[tuple[float, list[int]]] = []  # best first
 
     def advance(self, logits: torch.Tensor) -> tuple[list[int], list[int]]:
@@ -94,7 +94,8 @@ def make_decoder(model: Any, prompt: torch.Tensor, options: dict[str, Any]) -> D
     options = dict(options)
     names = ("seed", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "tokenizer")
     extras = {name: options.pop(name, None) for name in names}
-    config, unknown = model._prepare_generation_config(options.pop("generation_config", None), **options)
+    given = options.pop("generation_config", None)
+    config, unknown = model._prepare_generation_config(given, **options)
     refused = [name for name in _NEEDS_GENERATE if getattr(config, name, None)]
     refused += [
         name
@@ -105,7 +106,7 @@ def make_decoder(model: Any, prompt: torch.Tensor, options: dict[str, Any]) -> D
         raise ValueError(f"{(refused or list(unknown))[0]} is not an option of a scheduled request")
     if config.max_new_tokens is not None:
         config.max_length = len(prompt) + config.max_new_tokens
-    elif "max_length" not in options:
+    elif "max_length" not in options and getattr(given, "max_length", None) is None:
         raise ValueError("a request needs max_new_tokens")
     if config.max_length <= len(prompt):
         raise ValueError(f"max_length is {config.max_length}, but the prompt already has {len(prompt)} tokens")

@@ -133,7 +133,7 @@ class _Call:
         if batch.rows and len(batch.rows) != rows:
             raise ValueError(f"the input has {rows} rows, but the cache has {len(batch.rows)}")
         known = inputs.get(self.prefix + "input_ids") is not None
-        ids = tokens.cpu() if known else torch.full((rows, count), UNKNOWN)
+        ids = tokens.cpu() if known else torch.full((rows, count), UNKNOWN, device="cpu")
         mask = inputs.get(self.prefix + "attention_mask")
         if isinstance(mask, torch.Tensor) and mask.ndim == 2:
             if mask.shape[0] != rows or mask.shape[1] < batch.slots + count:

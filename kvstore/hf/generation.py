@@ -32,17 +32,33 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any)
             cache._batch.repeated = 0
 
 
+def _origins(ids: torch.Tensor, positions: torch.Tensor | None) -> list[int] | None:
+    """The position id of each row's first token, if `positions` has one for each slot."""
+    if positions is None or positions.shape not in (ids.shape, (1, ids.shape[1])):
+        return None
+    firsts = (ids != PAD).int().argmax(dim=1, keepdim=True)
+    return positions.cpu().expand_as(ids).gather(1, firsts)[:, 0].tolist()
+
+
 def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], config: Any) -> PagedCache:
     """Make the call's cache a paged one that holds nothing but a prefix of the prompt."""
+    if config.use_cache is False:
+        raise ValueError("use_cache is False, so generate would feed the cache every token again: pass no cache")
     cache = adopt(model_kwargs["cache"], patch.model)
     seq2seq = patch.model.config.is_encoder_decoder
     mask = model_kwargs.get("decoder_attention_mask" if seq2seq else "attention_mask")
     ids = input_ids.cpu()
     if not seq2seq and model_kwargs.get("inputs_embeds") is not None and not config.is_assistant:
-        ids = torch.full(model_kwargs["inputs_embeds"].shape[:2], UNKNOWN)
+        ids = torch.full(model_kwargs["inputs_embeds"].shape[:2], UNKNOWN, device="cpu")
     covered = mask.shape[1] if mask is not None else getattr(config, "_mask_length", None)
+    if seq2seq and not config.is_assistant:
+        starts = torch.isin(input_ids, config._decoder_start_token_tensor.to(input_ids.device)).any()
+        if starts if covered is None else covered == ids.shape[1]:  # a whole prompt
+            cache._batch.pool.check_serves(patch)
+            cache.reset()  # every key depends on the encoder's input, which ids do not tell
     if covered == ids.shape[1]:
-        cache._reuse(patch, ids if mask is None else ids.where(mask.cpu() != 0, PAD), ids.shape[1] - 1)
+        ids = ids if mask is None else ids.where(mask.cpu() != 0, PAD)
+        cache._reuse(patch, ids, ids.shape[1] - 1, _origins(ids, model_kwargs.get("position_ids")))
     else:  # the caller passed only the tokens that follow the cache
         cache.prompt_length = cache.get_seq_length() + ids.shape[1]
     return cache

@@ -79,7 +79,7 @@ class PagedLayer(CacheLayerMixin):
         first = max(slots - self.sliding_window + 1, 0) if self.sliding_window else 0
         parts = []
         for row in (self.batch.rows[number] for number in rows):
-            real = row.id_tensor()[first:] != PAD if spec.rule else torch.ones(slots, dtype=torch.bool)
+            real = row.id_tensor()[first:] != PAD if spec.rule else torch.ones(slots, dtype=torch.bool, device="cpu")
             stop = row.length if spec.rule else slots
             with pool.lock:
                 k, v = group.cache.get(layer, row.seqs[index], stop - int(real.sum()), stop, dtype=spec.dtype)

@@ -26,7 +26,7 @@ class Packing:
         self.padded = sum(self.lengths) < sum(self.past) + self.slot_count
         self.real: torch.Tensor | None = None  # which of the new slots hold tokens, unless all do
         if sum(self.counts) < self.slot_count:
-            self.real = (torch.tensor(ids).flatten() != PAD).nonzero()[:, 0]
+            self.real = (torch.tensor(ids, device="cpu").flatten() != PAD).nonzero()[:, 0]
         self.shown: torch.Tensor | None = None  # `mask`, where it hides tokens that are stored
         if mask is not None and not (torch.equal(mask, self.stored) if self.padded else mask.all()):
             if (mask & ~self.stored).any():
@@ -49,24 +49,24 @@ class Packing:
     def stored(self) -> torch.Tensor:
         """bool [rows, all slots]"""
         past = torch.stack([row.id_tensor() for row in self.rows])
-        return torch.cat((past, torch.tensor(self.ids, dtype=torch.int32)), dim=1) != PAD
+        return torch.cat((past, torch.tensor(self.ids, dtype=torch.int32, device="cpu")), dim=1) != PAD
 
     @cached_property
     def query_rows(self) -> torch.Tensor:
         """[tokens]: the row of each query."""
-        return torch.arange(len(self.rows)).repeat_interleave(torch.tensor(self.counts))
+        return torch.arange(len(self.rows), device="cpu").repeat_interleave(torch.tensor(self.counts, device="cpu"))
 
     @cached_property
     def query_places(self) -> torch.Tensor:
         """[tokens]: the place of each query among its row's stored tokens."""
         spans = zip(self.lengths, self.counts, strict=True)
-        return torch.cat([torch.arange(length - count, length) for length, count in spans])
+        return torch.cat([torch.arange(length - count, length, device="cpu") for length, count in spans])
 
     @cached_property
     def key_slots(self) -> torch.Tensor:
         """[rows, longest]: the slot of each stored token. What follows a short row's end is never read."""
         if not self.padded:
-            return torch.arange(max(self.lengths)).expand(len(self.rows), -1)
+            return torch.arange(max(self.lengths), device="cpu").expand(len(self.rows), -1)
         return (~self.stored).to(torch.uint8).argsort(dim=1, stable=True)[:, : max(self.lengths)]
 
     @cached_property

@@ -63,7 +63,8 @@ class Pass:
             if group.sparse:
                 flags["decode"] = [past >= end for past, end in zip(self.packing.past, self.prompt_ends, strict=True)]
             self.steps[index] = group.cache.extend(self._seqs(index), self.packing.counts, **flags)
-        if self.pool.options.streaming and any(row.length == 0 for row in self.rows):
+        one_each = self.position_ids is None or self.position_ids.numel() <= self.packing.slot_count
+        if one_each and any(row.length == 0 for row in self.rows):
             firsts = self.packing.query_places == 0
             for row, origin in zip(self.packing.query_rows[firsts], self._positions()[firsts], strict=True):
                 self.rows[row].origin = int(origin)
@@ -209,9 +210,9 @@ class Pass:
         assert group.streaming is not None
         if self._sink_plan is None:
             places = self.packing.query_places
-            origins = torch.tensor([row.origin for row in self.rows])[self.packing.query_rows]
+            origins = torch.tensor([row.origin for row in self.rows], device="cpu")[self.packing.query_rows]
             shift = origins + places.clamp(max=group.streaming.span - 1) - self._positions()
-            sinks = torch.arange(group.streaming.sink_tokens, dtype=torch.int32)
+            sinks = torch.arange(group.streaming.sink_tokens, dtype=torch.int32, device="cpu")
             visible = sinks.where(sinks <= places[:, None, None] - group.streaming.window, -1)
             self._sink_plan = shift, visible
         shift, visible = self._sink_plan

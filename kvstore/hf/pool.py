@@ -161,7 +161,9 @@ class Row:
 
     def id_tensor(self) -> torch.Tensor:
         """A copy of `ids`, int32 [slots]."""
-        return torch.frombuffer(self.ids[:], dtype=torch.int32) if self.ids else torch.empty(0, dtype=torch.int32)
+        if not self.ids:
+            return torch.empty(0, dtype=torch.int32, device="cpu")
+        return torch.frombuffer(self.ids[:], dtype=torch.int32)
 
     def shared_slots(self, ids: torch.Tensor) -> int:
         """The length of the prefix shared with `ids`, where an unknown id matches anything."""

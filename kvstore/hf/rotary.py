@@ -97,7 +97,7 @@ def find_rotation(rotaries: list[ExactRotary], near: torch.Tensor, far: torch.Te
                 yield from (Rotation(table, start, interleaved) for interleaved in (False, True))
 
     def error(rotation: Rotation | None) -> float:
-        guess = near if rotation is None else rotation.turn(near, torch.tensor([shift]))
+        guess = near if rotation is None else rotation.turn(near, torch.tensor([shift], device="cpu"))
         return float((guess - far).norm())
 
     best = min(candidates(), key=error)

@@ -301,7 +301,8 @@ def generate_batch(
     **generation_options: Any,
 ) -> list[list[int]]:
     """Return the new token ids for each of `prompts`, in order. `max_new_tokens` is one number, or one per prompt."""
-    limits = list(max_new_tokens) if isinstance(max_new_tokens, Sequence) else [max_new_tokens] * len(prompts)
+    given = max_new_tokens.tolist() if hasattr(max_new_tokens, "tolist") else max_new_tokens  # type: ignore[union-attr]
+    limits = list(given) if isinstance(given, Sequence) else [given] * len(prompts)
     if len(limits) != len(prompts):
         raise ValueError(f"max_new_tokens has {len(limits)} entries, but there are {len(prompts)} prompts")
     scheduler = Scheduler(model)

@@ -235,3 +235,12 @@ def test_a_patched_model_can_be_saved_and_pickled(tmp_path):
     found = run(pickle.loads(pickle.dumps(model)), tokens(1, 9))
     assert isinstance(found.cache, PagedCache)
     assert_same_run(found, expected)
+
+
+@pytest.mark.parametrize("streaming", [None, kvstore.Streaming(4, 2)], ids=["plain", "streaming"])
+def test_bookkeeping_ignores_the_default_device(streaming):
+    model, inputs = patched("llama", streaming=streaming), left_padded([4, 9])
+    expected = model(**inputs).logits
+    with torch.device("meta"):
+        found = model(**inputs).logits
+    assert torch.equal(found, expected)

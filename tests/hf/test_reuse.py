@@ -169,3 +169,27 @@ def test_virtual_tokens(kind):
     )
     inputs = left_padded([7, 4])
     assert_same_run(run(kvstore.patch(model), **inputs), run(reference, **inputs))
+
+
+@pytest.mark.parametrize("given", [0, 1, 2], ids=["no prompt", "prompt", "prompt and mask"])
+def test_another_encoder_input_shares_nothing(given):
+    (reference, model), ids = twins("t5"), torch.tensor([[1, 5, 6]])
+    start = dict([("decoder_input_ids", ids), ("decoder_attention_mask", torch.ones_like(ids))][:given])
+    cache, other = run(model, tokens(1, 9), **start).cache, tokens(1, 9, seed=1)
+    assert_same_run(run(model, other, cache=cache, **start), run(reference, other, **start))
+
+
+def test_rows_that_began_at_other_positions_are_read_again():
+    (reference, model), inputs = twins("llama"), left_padded([4, 9])
+    cache = model(**inputs).cache  # a plain pass counts padding among the positions, and generate does not
+    assert_same_run(run(model, cache=cache, **inputs), run(reference, **inputs))
+    inputs["position_ids"] = torch.arange(20, 29).repeat(2, 1)
+    assert_same_run(run(model, cache=cache, **inputs), run(reference, **inputs))
+
+
+def test_generate_refuses_a_cache_that_it_is_told_not_to_use():
+    model = twins("llama")[1]
+    cache = PagedCache(model).prefill(model, DOCUMENT)
+    with pytest.raises(ValueError, match="use_cache"):
+        run(model, asked(1), cache=cache, use_cache=False)
+    assert cache.token_ids == DOCUMENT.tolist()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import kvstore
 from kvstore import CacheFullError, UnsupportedModelError
@@ -164,3 +165,11 @@ def test_a_bad_request_is_refused_when_added(prompt, options, message):
 def test_a_model_that_cannot_be_packed_is_refused(family):
     with pytest.raises(UnsupportedModelError, match=r"(?i)schedule"):
         generate_batch(twins(family)[1], PROMPTS, 2)
+
+
+def test_lengths_may_come_as_a_tensor_or_in_a_generation_config():
+    model, prompts = twins("llama")[1], [[3, 4], [5, 6, 7]]
+    expected = generate_batch(model, prompts, [4, 3])
+    assert generate_batch(model, prompts, torch.tensor([4, 3])) == expected
+    config = transformers.GenerationConfig(max_length=6)
+    assert generate_batch(model, prompts, generation_config=config) == expected
