@@ -32,6 +32,9 @@ class KVCache(PagedStore):
             return super().__new__(OffloadedKVCache)
         return super().__new__(cls)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError("a KVCache cannot be copied or pickled: use fork(), or save() and load()")
+
     @overload
     def attend(
         self,

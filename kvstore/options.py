@@ -78,8 +78,15 @@ def as_int32(name: str, value: Any, device: torch.device) -> torch.Tensor:
     tensor = checked_tensor(name, value, device)
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise TypeError(f"{name} is {tensor.dtype}, but must be an integer tensor")
+    if tensor.dtype == torch.int32:
+        return tensor
     # Clamped, so that an index too large stays one, where wrapping would make it another key's.
-    return tensor.clamp(-(2**31), 2**31 - 1).int() if tensor.dtype == torch.int64 else tensor.int()
+    wide = tensor.long()
+    narrow = wide.clamp(-(2**31), 2**31 - 1)
+    # Looking would make a GPU wait, and break a compiled graph.
+    if device.type == "cpu" and not torch.compiler.is_compiling() and not torch.equal(narrow, wide):
+        raise ValueError(f"{name} holds {int(wide[narrow != wide][0])}, but its values must fit int32")
+    return narrow.int()
 
 
 def _require_type(name: str, value: Any, kind: type) -> None:

@@ -34,7 +34,7 @@ class CacheStats:
 
 
 def _as_list(name: str, values: Any) -> list[Any]:
-    if isinstance(values, torch.Tensor):
+    if hasattr(values, "tolist"):  # a tensor or an array
         values = values.tolist()
     if not isinstance(values, Iterable):
         raise TypeError(f"{name} is {values!r}, but must be a list with an entry for each sequence")

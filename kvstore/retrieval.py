@@ -65,7 +65,7 @@ class Retrieval:
     def count(self, rows: SparseRows, chosen: torch.Tensor | None) -> None:
         """Record one layer's reading; `chosen` is None in a dense layer."""
         self.dense_keys += rows.dense_keys
-        self.read_keys += rows.dense_keys if chosen is None else (chosen >= 0).sum() / chosen.shape[1]
+        self.read_keys += rows.dense_keys if chosen is None else (chosen >= 0).sum().double() / chosen.shape[1]
 
     def choose(self, request: Request, rows: SparseRows, remember: bool) -> torch.Tensor:
         """Return the sparse queries' keys, int32 [tokens, lists, width]. Other queries get none."""
@@ -86,7 +86,7 @@ class Retrieval:
         found = [self.histories[seq].importance.get(layer) if seq in self.histories else None for seq in seqs]
         if not any(found):
             return None
-        none = torch.zeros(0, self._kv_heads, device=self._device)
+        none = torch.zeros(0, self._kv_heads, dtype=torch.float32, device=self._device)
         tensors = [importance.by_kv_head if importance else none for importance in found]
         return tensors[0][None] if len(tensors) == 1 else pad_sequence(tensors, batch_first=True)
 

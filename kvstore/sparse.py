@@ -1,6 +1,7 @@
 """The settings of retrieval-sparse attention."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from .errors import checked_float, checked_int
 
@@ -28,14 +29,15 @@ class Sparse:
 
     def __post_init__(self) -> None:
         if not isinstance(self.budget, float):
-            checked_int("budget", self.budget, 1)
+            self._make_int("budget", 1)
         elif not 0 < self.budget <= 1:
             raise ValueError(f"budget is {self.budget}, but a float is a share of the length, above 0 and up to 1")
         for name in ("sink_tokens", "local_tokens", "dense_layers", "preselect"):
-            checked_int(name, getattr(self, name), 0, 2**29)
-        checked_int("anchors", self.anchors, 1, MOST_ANCHORS)
-        checked_int("reuse_layers", self.reuse_layers, 1)
-        if checked_int("reuse_tokens", self.reuse_tokens, 1) > max(self.local_tokens, 1):
+            self._make_int(name, 0, 2**29)
+        self._make_int("anchors", 1, MOST_ANCHORS)
+        self._make_int("reuse_layers", 1)
+        self._make_int("reuse_tokens", 1)
+        if self.reuse_tokens > max(self.local_tokens, 1):
             raise ValueError(
                 f"reuse_tokens is {self.reuse_tokens}, but must not exceed local_tokens = {self.local_tokens}"
             )
@@ -44,6 +46,10 @@ class Sparse:
         for name, allowed in (("selector", SELECTORS), ("granularity", GRANULARITIES)):
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(allowed)}")
+
+    def _make_int(self, name: str, *limits: Any) -> None:
+        """NumPy's integers would overflow in arithmetic on lengths, and could not be saved."""
+        object.__setattr__(self, name, checked_int(name, getattr(self, name), *limits))
 
     @property
     def _selector(self) -> str:

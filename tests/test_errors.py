@@ -1,5 +1,8 @@
 """A wrong argument raises an error that names it, and leaves the cache as it was."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -279,3 +282,20 @@ def test_merge_states_needs_matching_parts():
     for outs, lses in [([], []), ([out, out], [lse]), ([out, out[:2]], [lse, lse[:2]]), ([out], [lse.T])]:
         with pytest.raises(ValueError, match=r"outs|lses"):
             kvstore.merge_states(outs, lses)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint64], ids=str)
+@pytest.mark.parametrize(("name", "shape"), [("q_positions", [1]), ("k_positions", [1, 2]), ("visible", [1, 1, 1])])
+def test_integers_past_int32_are_refused(name, shape, dtype):
+    cache = kvstore.KVCache(1, 1, 8)
+    seq = cache.new_sequence()
+    cache.extend([seq], [2])
+    options = {name: torch.full(shape, 2**32 + 1).to(dtype), "alibi_slopes": torch.ones(1)}
+    with pytest.raises(ValueError, match=f"{name} holds 4294967297"):
+        cache.attend(0, cache.view([seq], [1]), torch.ones(1, 1, 8), **options)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_copying_a_cache_points_to_fork_and_save(duplicate):
+    with pytest.raises(TypeError, match=r"fork.*save"):
+        duplicate(kvstore.KVCache(1, 1, 8))

@@ -1,8 +1,10 @@
 """Sparse attention reads exactly what `select` chooses, when and where `Sparse` says."""
 
+import numpy as np
 import pytest
 import torch
 
+import kvstore
 from tests import reference
 from tests.accuracy import FORMATS, assert_attention, assert_same
 from tests.batch import Batch
@@ -218,3 +220,31 @@ def test_select_and_recall_leave_no_choice_behind(backend, selector):
     batch.cache.select(0, batch.cache.view([seq], [1]), -q)
     batch.cache.recall(0, batch.cache.view([seq], [1]), -q)
     assert_same(batch.attend(seq, q), batch.attend(untouched, q))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_retrieval_ignores_the_default_dtype(default_backend, dtype):
+    cache = default_backend.cache(1, 1, 32, sparse=kvstore.Sparse(399, dense_layers=0, preselect=1))
+    seqs, k = [cache.new_sequence(), cache.new_sequence()], torch.randn(1000, 1, 32)
+    cache.update(0, cache.extend(seqs, [500, 500]), k, k)
+    cache.observe(0, cache.view(seqs[1:], [1]), k[:1])
+    step = cache.view(seqs, [1, 1])
+    expected = cache.attend(0, step, k[:2])
+    torch.set_default_dtype(dtype)
+    try:
+        found = cache.attend(0, step, k[:2])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(found, expected)
+    assert cache.read_counts() == (4 * 399, 4 * 500)
+
+
+def test_numpy_values_serve_as_settings_and_flags(default_backend, tmp_path):
+    sparse = kvstore.Sparse(np.int64(400), sink_tokens=np.int8(100), dense_layers=0, reuse_tokens=np.int32(4))
+    cache = default_backend.cache(1, 1, 32, sparse=sparse)
+    seq, k = cache.new_sequence(), torch.randn(500, 1, 32)
+    cache.update(0, cache.extend([seq], [500]), k, k)
+    cache.attend(0, cache.view([seq], [2], decode=np.array([True])), k[:2])
+    assert cache.read_counts() == (2 * 400, 499 + 500)
+    cache.save(tmp_path / "saved", seq)
+    assert cache.length(cache.load(tmp_path / "saved")) == 500
