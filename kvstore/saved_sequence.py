@@ -112,7 +112,7 @@ def _released_here(cache: "PagedStore", length: int, saved: range) -> range:
         return range(0)
     start = cache._sequences.sink_blocks * cache.block_size
     stop = max(cache._sequences.blocks_for(saved.stop) * cache.block_size, start)
-    if cache.window is None or cache.sink_tokens > saved.start or length - cache.window + 1 < stop:
+    if cache.window is None or cache.sink_tokens > saved.start or length - cache._sequences.reach + 1 < stop:
         raise ValueError(
             f"tokens {saved.start} to {saved.stop - 1} of {length} were released before saving, but a cache with "
             f"window = {cache.window}, sink_tokens = {cache.sink_tokens} and block_size = {cache.block_size} needs "

@@ -7,6 +7,7 @@ from typing import Any
 
 from .allocator import Allocator, block_ids
 from .errors import LONGEST_SEQUENCE, CacheFullError, checked_int
+from .formats import HEADER_TOKENS
 from .pool import Pool
 
 ROLLBACK_TOKENS = 256  # kept behind a window, so that speculation can be undone
@@ -27,6 +28,8 @@ class Sequence:
 class Sequences:
     def __init__(self, pool: Pool, max_blocks: int | None, window: int | None, sink_tokens: int) -> None:
         self.pool, self.max_blocks, self.window = pool, max_blocks, window
+        # The tokens, itself included, that a new one needs: a key's centre comes from the header before its own.
+        self.reach = max(window or 1, HEADER_TOKENS + 1 if pool.layouts[0].header_bytes else 1)
         self.block_size = pool.block_size
         self.sink_blocks = self.blocks_for(sink_tokens)
         self.allocator = Allocator()
@@ -69,7 +72,7 @@ class Sequences:
         """How many blocks have fallen behind the window of the next query."""
         if self.window is None:
             return 0
-        behind = (sequence.length - self.window + 1 - ROLLBACK_TOKENS) // self.block_size
+        behind = (sequence.length - self.reach + 1 - ROLLBACK_TOKENS) // self.block_size
         return max(behind - self.sink_blocks - sequence.released, 0)
 
     def extend(self, growth: list[tuple[Sequence, int]], check_only: bool = False) -> None:
@@ -77,12 +80,13 @@ class Sequences:
         plan = []
         leaving: Counter[int] = Counter()  # users that blocks are about to lose
         needed = 0
-        for sequence, count in growth:
-            if sequence.length + count > LONGEST_SEQUENCE:
-                raise ValueError(f"counts has {count}, which takes a sequence past {LONGEST_SEQUENCE} tokens")
-            expired = self._expired_blocks(sequence) if count else 0
+        expiring = [self._expired_blocks(sequence) if count else 0 for sequence, count in growth]
+        for (sequence, _), expired in zip(growth, expiring, strict=True):  # first, as one may be a fork's last block
             if expired:
                 leaving.update(sequence.blocks[self.sink_blocks : self.sink_blocks + expired])
+        for (sequence, count), expired in zip(growth, expiring, strict=True):
+            if sequence.length + count > LONGEST_SEQUENCE:
+                raise ValueError(f"counts has {count}, which takes a sequence past {LONGEST_SEQUENCE} tokens")
             copies = False
             if count and sequence.length % self.block_size:
                 tail = sequence.blocks[-1]
@@ -163,7 +167,7 @@ class Sequences:
         gone = self.released_tokens(sequence)
         if length <= gone.start or not gone:
             return length, self.blocks_for(length), 0
-        if length - (self.window or 1) + 1 < gone.stop:
+        if length - self.reach + 1 < gone.stop:
             raise ValueError(
                 f"length is {length}, but the window of a query there reaches tokens {gone.start} to "
                 f"{gone.stop - 1}, which were released"

@@ -128,3 +128,30 @@ def test_latent_values_take_no_memory(default_backend):
     cache = default_backend.cache(1, 1, 576, v_head_dim=512, v_from_k=True, kv_dtype="bf16")
     assert cache.stats().block_bytes == 32 * 576 * 2
     assert cache.storage(0).v_pool is None
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["fork first", "parent first"])
+def test_a_full_pool_lets_a_fork_write_the_block_that_its_parent_releases(default_backend, order):
+    cache = default_backend.cache(1, 1, 8, kv_dtype="f32", window=8, max_tokens=320)
+    parent, k = cache.new_sequence(), torch.randn(300, 1, 8)
+    cache.update(0, cache.extend([parent], [300]), k, k)
+    fork = cache.fork(parent, 5)
+    cache.update(0, cache.extend([fork, parent][::order], [1, 1]), k[[5, 5]], k[[5, 5]])
+    assert_same(cache.get(0, fork)[0], k[:6])
+    assert cache.stats().used_blocks == 10
+
+
+@pytest.mark.parametrize("kv_dtype", ["f32", "rot4"])
+def test_a_narrow_window_goes_on_from_every_length_that_it_can_be_cut_to(default_backend, kv_dtype):
+    cache = default_backend.cache(1, 1, 32, kv_dtype=kv_dtype, window=8)
+    seq, k = cache.new_sequence(), torch.randn(341, 1, 32)
+    for part in k.split(340):
+        cache.update(0, cache.extend([seq], [len(part)]), part, part)
+    for length in range(60, 110):
+        try:
+            fork = cache.fork(seq, length)
+        except ValueError:
+            assert length < 340 - 256
+            continue
+        cache.update(0, cache.extend([fork], [1]), k[length, None], k[length, None])
+        assert_same(cache.get(0, fork, length), cache.get(0, seq, length, length + 1))
