@@ -12,7 +12,7 @@ namespace {
 constexpr int kStreams = 8;
 constexpr int kPageLines = 4096 / kLineBytes;
 /// Room for a stream of the largest tile: float32 rows of kMaxHeadDim that start anywhere in a line.
-constexpr int kStreamPitch = 2 * kTile / kStreams * (4 * kMaxHeadDim / kLineBytes + 1) + 8;
+constexpr int kStreamPitch = 2 * kTile / (kStreams / 2) * (4 * kMaxHeadDim / kLineBytes + 1) + 8;
 
 /// Asks for a few lines at a time, at an even pace. A burst would stall the arithmetic, and a pause would idle the
 /// memory.
@@ -74,6 +74,7 @@ class Lookahead {
 
   /// Call after the last `add`.
   void seal() {
+    if (span_count_ >= kTile) return seal_in_order();
     halves_ = count_ >= 3 * kStreams / 4 * kPageLines;
     const int streams = halves_ ? kStreams : kStreams / 2;
     const int each = halves_ ? ceil_div(count_, kStreams) : ceil_div(count_, kStreams / 2);
@@ -111,6 +112,25 @@ class Lookahead {
   }
 
  private:
+  /// Scattered rows gain nothing from streams. Each one's lines go out together, while its page is open.
+  void seal_in_order() {
+    constexpr unsigned kEach = kStreams / 2;
+    const uint8_t** out = lines_.data();
+    unsigned at = 0;
+    for (const Span& span : std::span(spans_, span_count_)) {
+      if (at % kEach == 0 && span.lines == kEach) {
+        for (unsigned i = 0; i < kEach; ++i) out[i * kStreamPitch + at / kEach] = span.start + i * kLineBytes;
+        at += kEach;
+        continue;
+      }
+      for (int i = 0; i < span.lines; ++i, ++at)
+        out[at % kEach * kStreamPitch + at / kEach] = span.start + i * kLineBytes;
+    }
+    for (; at % kEach != 0; ++at) out[at % kEach * kStreamPitch + at / kEach] = reinterpret_cast<const uint8_t*>(this);
+    halves_ = false;
+    count_ = static_cast<int>(at / kEach);
+  }
+
   struct Span {
     const uint8_t* start;
     int lines;

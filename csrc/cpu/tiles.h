@@ -62,15 +62,26 @@ struct TileRows {
 
   /// In a bundle, each head fetches its share of all the heads' rows, which is one span, and not its own rows.
   void locate(const StoredHead& stored, const KeyTile& tile, bool bundled, Lookahead& ahead) {
-    const Pool& pool = stored.pool;
+    const Pool pool = stored.pool;  // copies, which the stores below cannot change
+    const Paging paging = stored.paging;
     const int64_t row_bytes = pool.layout.bytes;
     const int64_t slot_bytes = pool.slot_bytes;
     const bool centred = pool.format == Format::kRot4Keys;
     const bool whole_rows = is_quantized(pool.format) || pool.channel_bytes <= element_bytes(dtype_of(pool.format));
-    for (int t = 0; t < tile.count;) {
+    for (int t = 0; t < tile.count && !tile.consecutive; ++t) {
+      const Slot slot = paging.slot_of(stored.seq, tile.keys[t]);
+      rows[t] = pool.row(slot, stored.head);
+      if (centred) {
+        centres[t] = pool.centre(slot, stored.head, tile.keys[t] == 0);
+        centre_runs[t] = 1;
+        ahead.add(centres[t], pool.layout.header_bytes / 2);
+      }
+      if (whole_rows) ahead.add(rows[t], row_bytes);
+    }
+    for (int t = 0; t < tile.count && tile.consecutive;) {
       // A run of rows in one block and under one centre.
-      const Slot slot = stored.paging.slot_of(stored.seq, tile.keys[t]);
-      int64_t run = tile.consecutive ? lesser<int64_t>(tile.count - t, pool.block_size - slot.index) : 1;
+      const Slot slot = paging.slot_of(stored.seq, tile.keys[t]);
+      int64_t run = lesser<int64_t>(tile.count - t, pool.block_size - slot.index);
       if (centred) {
         run = tile.keys[t] == 0 ? 1 : lesser(run, kHeaderTokens - slot.index % kHeaderTokens);
         const uint8_t* centre = pool.centre(slot, stored.head, tile.keys[t] == 0);
@@ -79,11 +90,7 @@ struct TileRows {
         ahead.add(centre, pool.layout.header_bytes / 2);
       }
       const uint8_t* first = pool.row(slot, stored.head);
-      if (run == 1) {
-        rows[t] = first;
-      } else {
-        fill_addresses(first, slot_bytes, static_cast<int>(run), rows + t);
-      }
+      fill_addresses(first, slot_bytes, static_cast<int>(run), rows + t);
       if (bundled) {
         ahead.add(pool.row(slot, 0) + stored.head * run * row_bytes, run * row_bytes);
       } else if (whole_rows && slot_bytes == row_bytes) {
