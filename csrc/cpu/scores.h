@@ -8,7 +8,17 @@
 namespace kvstore::cpu {
 namespace {
 
-/// Decode on float keys: each key stays a row, and lanes are summed at the end.
+/// One vector of the group that starts at channel `group`. In bf16 two vectors share a load: the first has its even
+/// channels and the second its odd ones, which takes half the instructions.
+template <Format kFormat>
+KVSTORE_INLINE Vec load_for_dot(const uint8_t* row, int64_t group, int vector) {
+  if constexpr (kFormat != Format::kBf16) return load_floats<kFormat>(row, group + vector * kLanes);
+  const Words pairs = load_as<Words>(row + 2 * (group + vector / 2 * 2 * kLanes));
+  return as_floats(vector % 2 == 0 ? shift_up(pairs, 16) : pairs & ~0xffff);
+}
+
+/// Decode on float keys: each key stays a row, and lanes are summed at the end. `queries` is
+/// [channels / kLanes, kDecodeRows, kLanes], in the order of `load_for_dot`.
 template <Format kFormat, int kRows>
 __attribute__((noinline)) void dot_rows(const float* queries, int channels, const uint8_t* const* keys, int count,
                                         float* scores, Lookahead& ahead, float share) {
@@ -16,18 +26,19 @@ __attribute__((noinline)) void dot_rows(const float* queries, int channels, cons
   Pacer pacer = ahead.pace(share, ceil_div(count, kKeys) * (channels / kGroup));
   for (int t = 0; t < count; t += kKeys) {
     Vec sums[kRows * kKeys] = {};
+    const float* query = queries;
     for (int64_t group = 0; group < channels; group += kGroup) {
       pacer.step();
       KVSTORE_UNROLL
-      for (int lane = 0; lane < kGroup; lane += kLanes) {
+      for (int lane = 0; lane < kGroup; lane += kLanes, query += kDecodeRows * kLanes) {
         Vec key[kKeys];
         KVSTORE_UNROLL
-        for (int k = 0; k < kKeys; ++k) key[k] = load_floats<kFormat>(keys[t + k], group + lane);
+        for (int k = 0; k < kKeys; ++k) key[k] = load_for_dot<kFormat>(keys[t + k], group, lane / kLanes);
         KVSTORE_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const Vec query = load(queries + r * int64_t{channels} + group + lane);
           KVSTORE_UNROLL
-          for (int k = 0; k < kKeys; ++k) sums[r * kKeys + k] = fma(query, key[k], sums[r * kKeys + k]);
+          for (int k = 0; k < kKeys; ++k)
+            sums[r * kKeys + k] = fma(load(query + r * kLanes), key[k], sums[r * kKeys + k]);
         }
       }
     }
@@ -72,7 +83,11 @@ class Scorer {
         (rows_ > kDecodeRows && pool_.format != Format::kF32)) {
       decoded_.emplace(pool_, channels_);
     }
-    if (rows_ > kDecodeRows) columns_ = Buffer<int32_t>(channels_ * kTile);
+    if (rows_ > kDecodeRows) {
+      columns_ = Buffer<int32_t>(channels_ * kTile);
+    } else {
+      lay_out_for_dot();
+    }
   }
 
   /// Fills `scores` [rows, kTile] from `first_row` on, for the tile's keys. Fetches the next tile up to `share`.
@@ -98,7 +113,7 @@ class Scorer {
       if constexpr (!is_quantized(format.value)) {
         for_row_blocks<4>(first_row, rows_, [&](auto count, int row) {
           dot_rows<decltype(format)::value, count.value>(
-              &prepared_[row * channels_], channels_, keys, tile.count, scores + row * kTile, ahead,
+              &prepared_[row * kLanes], channels_, keys, tile.count, scores + row * kTile, ahead,
               share * static_cast<float>(row + count.value) / static_cast<float>(rows_));
         });
       }
@@ -106,6 +121,22 @@ class Scorer {
   }
 
  private:
+  void lay_out_for_dot() {
+    const bool paired = !decoded_ && pool_.format == Format::kBf16;
+    Buffer<float> laid_out(kDecodeRows * channels_);
+    for (int r = 0; r < rows_; ++r) {
+      for (int c = 0; c < channels_; c += 2 * kLanes) {
+        const float* in = &prepared_[r * channels_ + c];
+        float* out = &laid_out[c * kDecodeRows + r * kLanes];
+        for (int lane = 0; lane < kLanes; ++lane) {
+          out[lane] = paired ? in[2 * lane] : in[lane];
+          out[kDecodeRows * kLanes + lane] = paired ? in[2 * lane + 1] : in[kLanes + lane];
+        }
+      }
+    }
+    prepared_ = std::move(laid_out);
+  }
+
   void turn_keys(const KeyTile& tile) const {
     const Sequence& sequence = queries_.sequence;
     for (int t = 0; t < tile.count; ++t) {
