@@ -18,8 +18,9 @@ KVSTORE_INLINE constexpr bool is_rotated(Format format) { return format >= Forma
 KVSTORE_INLINE constexpr bool has_minimum(Format format) { return format == Format::kQ5_1 || format == Format::kQ4_1; }
 
 /// The element type of a float format.
-KVSTORE_INLINE constexpr Dtype dtype_of(Format format) { return static_cast<Dtype>(format); }
-static_assert(dtype_of(Format::kF32) == Dtype::kF32 && dtype_of(Format::kBf16) == Dtype::kBf16);
+KVSTORE_INLINE constexpr Dtype dtype_of(Format format) {
+  return format == Format::kF32 ? Dtype::kF32 : format == Format::kF16 ? Dtype::kF16 : Dtype::kBf16;
+}
 
 KVSTORE_INLINE constexpr int code_bits(Format format) {
   if (format == Format::kQ8_0) return 8;

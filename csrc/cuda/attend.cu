@@ -247,8 +247,9 @@ Splits plan_splits(const Plan& plan) {
   const JobShape shape = plan.launch.shape;
   const int resident = greater(occupancy(plan.kernel.entry, plan.warps * kLanes, plan.shared_bytes), 1);
   const int64_t keys = greater(params.paging.table.size[1] * params.paging.block_size, params.visible.size[2]);
+  const int64_t tiles_each = keys / kTile + 1;
   const double most_tiles =
-      static_cast<double>(params.q.tokens()) * params.q.heads() * shape.slices * static_cast<double>(keys / kTile + 1);
+      static_cast<double>(params.q.tokens()) * params.q.heads() * shape.slices * static_cast<double>(tiles_each);
   const auto workers =
       static_cast<int>(lesser<double>(resident * Context::current().processors, most_tiles / kFewestWorkerTiles + 1));
   const int64_t rows = int64_t{2} * workers * shape.rows;

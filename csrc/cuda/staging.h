@@ -138,6 +138,7 @@ KVSTORE_DEVICE float stage_query(const Rows& q, const uint8_t* source, OperandRu
   for (int first = 0; first < channels; first += kGroup) {
     const float value = x[first + lane_index()] * stretch;
     const uint16_t term = narrow(value);
+    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): it infers a null `high` from a null `low`
     store(high + 2 * (first + place), term);
     if (low != nullptr) store(low + 2 * (first + place), narrow(value - (half ? widen_f16(term) : from_bf16(term))));
   }

@@ -63,7 +63,7 @@ template <class T>
 KVSTORE_DEVICE T shuffle(T value, int lane) {
   static_assert(sizeof(T) == 4 || sizeof(T) == 8);
   uint32_t words[sizeof(T) / 4];
-  memcpy(words, &value, sizeof(T));
+  memcpy(words, static_cast<const void*>(&value), sizeof(T));
 #pragma unroll
   for (uint32_t& word : words) word = shuffle_word(word, lane);
   memcpy(static_cast<void*>(&value), words, sizeof(T));

@@ -138,7 +138,7 @@ void serve_one_call() {
 }  // namespace
 }  // namespace kvstore
 
-int main() {
+int main() {  // NOLINT(bugprone-exception-escape): a crash is how a test learns of it
   kvstore::cpu::set_thread_count(2);
   while (std::fflush(stdout) == 0) kvstore::serve_one_call();
 }

@@ -2,6 +2,7 @@
 //
 // SIMT_SEED orders the threads. SIMT_PROCESSORS and SIMT_SHARED_BYTES describe the GPU.
 #include <cstdlib>
+#include <string>
 #include <vector>
 
 #include "cpu/backend.h"
@@ -14,7 +15,7 @@ namespace {
 
 int setting(const char* name, int otherwise) {
   const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : otherwise;
+  return text != nullptr ? std::stoi(text) : otherwise;
 }
 
 class SimulatedContext final : public cuda::Context {
