@@ -78,9 +78,10 @@ class Step:
         columns = max(2, max((len(row.sequence.blocks) for row in rows), default=0))
         batch, self._tokens, columns = shape or (len(rows), starts[-1], columns)
         unused = [0] * (batch - len(rows))
-        table = block_ids([0]) * (batch * columns)
-        for index, row in enumerate(rows):
-            table[index * columns : index * columns + len(row.sequence.blocks)] = row.sequence.blocks
+        table = block_ids()
+        for blocks in [row.sequence.blocks for row in rows] + [block_ids()] * len(unused):
+            table += blocks
+            table += block_ids([0]) * (columns - len(blocks))
         self.block_table = int_tensor(table, device).view(batch, columns).detach()
         self.cache_seqlens = int_tensor([row.length for row in rows] + unused, device)
         self.cu_seqlens_q = int_tensor(starts + starts[-1:] * len(unused), device)
