@@ -4,7 +4,16 @@
 
 namespace {
 
-using Line = uint64_t __attribute__((vector_size(64)));
+// As wide as a register: the compiler keeps a wider vector on the stack, which is slower than memory.
+using Vector = uint64_t __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+
+struct Line {
+  Vector parts[64 / sizeof(Vector)];
+
+  void fold_into(Vector& folded) const {
+    for (const Vector part : parts) folded ^= part;
+  }
+};
 
 // Far enough ahead to cover the latency of memory, near enough to stay in the L2.
 constexpr int64_t kPrefetchLines = 32;
@@ -12,17 +21,17 @@ constexpr int64_t kPrefetchLines = 32;
 template <int kStreams>
 uint64_t fold(const Line* lines, int64_t count, bool prefetch) {
   const int64_t per_stream = count / kStreams;
-  Line folded = {};
+  Vector folded = {};
   for (int64_t i = 0; i < per_stream; ++i) {
     for (int stream = 0; stream < kStreams; ++stream) {
       const Line* line = lines + stream * per_stream + i;
       if (prefetch) __builtin_prefetch(line + kPrefetchLines, 0, 2);
-      folded ^= *line;
+      line->fold_into(folded);
     }
   }
-  for (int64_t i = per_stream * kStreams; i < count; ++i) folded ^= lines[i];
+  for (int64_t i = per_stream * kStreams; i < count; ++i) lines[i].fold_into(folded);
   uint64_t result = 0;
-  for (int lane = 0; lane < 8; ++lane) result ^= folded[lane];
+  for (unsigned lane = 0; lane < sizeof(Vector) / 8; ++lane) result ^= folded[lane];
   return result;
 }
 
