@@ -7,10 +7,8 @@ has to be refused before the first one writes, and under flash-attn's names.
 import torch
 from torch import Tensor
 
-from .formats import FLOAT_DTYPES
+from .formats import FLOAT_DTYPES, LARGEST_FLOAT32
 from .paged import LARGEST_HEAD_DIM
-
-_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 def _shape(
@@ -66,9 +64,9 @@ def rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Te
 
 def modifiers(q: Tensor, batch: int, scale: float | None, softcap: float, slopes: Tensor | None) -> Tensor | None:
     """Return the ALiBi slopes as the operator takes them."""
-    if scale is not None and not abs(scale) <= _LARGEST_FLOAT32:
+    if scale is not None and not abs(scale) <= LARGEST_FLOAT32:
         raise ValueError(f"softmax_scale is {scale}, but must be finite in float32")
-    if not 0 <= softcap <= _LARGEST_FLOAT32:
+    if not 0 <= softcap <= LARGEST_FLOAT32:
         raise ValueError(f"softcap is {softcap}, but must be finite and not negative")
     if slopes is None:
         return None

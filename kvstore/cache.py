@@ -106,15 +106,16 @@ class KVCache(PagedStore):
             raise ValueError("visible cannot be given to observe, which weighs every key")
         with torch.no_grad():
             lse = self._attend(layer, step, q, arguments)[1]
-            mass = call(
+            mass = lse.new_empty(len(step.cache_seqlens), q.shape[1], step._longest)
+            call(
                 torch.ops.kvstore._mass.default,
+                mass,
                 q,
                 self.storage(layer).k_pool,
                 lse,
                 step.block_table,
                 step.cache_seqlens,
                 step.cu_seqlens_q,
-                step._longest,
                 self.formats[0],
                 precise=arguments.get("precise", False),
                 **scoring_arguments(arguments),

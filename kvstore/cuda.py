@@ -7,8 +7,7 @@ import threading
 import torch
 
 from .errors import CacheFullError
-from .formats import Layout
-from .pool import Pool
+from .pool import Geometry, Pool
 
 _lock = threading.RLock()
 _working: set[torch.device] = set()
@@ -103,19 +102,8 @@ class DeviceMemory:
 class DevicePool(Pool):
     """Treats many blocks in one launch for each tensor, where the host's pool takes them one by one."""
 
-    def __init__(
-        self,
-        layers: int,
-        heads: int,
-        block_size: int,
-        layouts: list[Layout],
-        summary_bytes: int,
-        max_blocks: int | None,
-        device: torch.device,
-    ) -> None:
-        head_bytes = [layout.head_bytes(block_size) for layout in layouts] + [summary_bytes] * bool(summary_bytes)
-        memory = DeviceMemory([heads * size for size in head_bytes] * layers, device)
-        super().__init__(layers, heads, block_size, layouts, summary_bytes, max_blocks, memory=memory)
+    def __init__(self, geometry: Geometry, device: torch.device) -> None:
+        super().__init__(geometry, DeviceMemory(geometry.region_bytes(), device))
         self._device = device
 
     def _indices(self, blocks: list[int]) -> torch.Tensor:

@@ -15,9 +15,8 @@ from typing import Any, NoReturn
 import torch
 
 from .errors import CacheFullError
-from .formats import Layout
-from .memory import HUGE_PAGE_BYTES, HostMemory
-from .pool import FIRST_BLOCKS, Pool
+from .memory import HUGE_PAGE_BYTES, HostMemory, Memory
+from .pool import FIRST_BLOCKS, Geometry, Pool
 from .step import Step
 
 # The kernel writes back whole folios, and needs room for all of one as soon as a byte of it is written.
@@ -141,23 +140,15 @@ class _Disowned:
 
 
 class DiskPool(Pool):
-    def __init__(
-        self,
-        layers: int,
-        heads: int,
-        block_size: int,
-        layouts: list[Layout],
-        summary_bytes: int,
-        max_blocks: int | None,
-        directory: Path,
-    ) -> None:
+    def __init__(self, geometry: Geometry, directory: Path) -> None:
         self._directory = directory
-        self._file = FileMemory(
-            [heads * layout.head_bytes(block_size) for layout in layouts] * layers, max_blocks, directory
-        )
-        host = HostMemory([heads * summary_bytes] * layers, max_blocks) if summary_bytes else None
-        memory = self._file if host is None else _SplitMemory(self._file, host, layers)
-        super().__init__(layers, heads, block_size, layouts, summary_bytes, max_blocks, memory=memory)
+        on_disk = len(geometry.layouts)
+        self._file = FileMemory(geometry.region_bytes(slice(on_disk)), geometry.max_blocks, directory)
+        memory: Memory = self._file
+        if geometry.summary_bytes:
+            host = HostMemory(geometry.region_bytes(slice(on_disk, None)), geometry.max_blocks)
+            memory = _SplitMemory(self._file, host, geometry.layers)
+        super().__init__(geometry, memory)
         self._scattered, self._pages_read = False, _pages_read()
         _pools.add(self)
 

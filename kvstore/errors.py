@@ -1,11 +1,14 @@
 """The exceptions that kvstore defines, and the checks that most arguments go through."""
 
+import numbers
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 
 LONGEST_SEQUENCE = 2**31 - 1
+NO_BACKWARD = "kvstore is for inference only: its attention has no backward pass (to train a model, unpatch it)"
 
 
 class CacheFullError(RuntimeError):
@@ -34,13 +37,13 @@ def checked_int(
 
 
 def checked_bool(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} is {value!r}, but must be True or False")
-    return value
+    return bool(value)
 
 
 def checked_float(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} is {value!r}, but must be a number")
     return float(value)
 

@@ -1,5 +1,6 @@
 """What retrieval remembers about a sequence. It is the sequence's own, unlike blocks, which may be shared."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +15,15 @@ class Choice(NamedTuple):
     position: int
     sparse: Sparse
     keys: torch.Tensor  # int32 [lists, width], padded with -1
+
+
+class LayerChoice(NamedTuple):
+    """What one layer retrieved for a step, for the layers after it."""
+
+    layer: int
+    sparse: Sparse
+    keys: torch.Tensor  # int32 [tokens, lists, width]
+    overwrites: list[int]  # of each sequence in that layer, at the time
 
 
 class Importance(NamedTuple):
@@ -34,6 +44,7 @@ class History:
     importance: dict[int, Importance] = field(default_factory=dict)
     choices: dict[int, list[Choice]] = field(default_factory=dict)  # by rising position
     anchored_layers: frozenset[int] = frozenset()  # where the user has set anchors, which saving then keeps
+    overwrites: Counter[int] = field(default_factory=Counter)  # tells a step that the choice it holds is out of date
 
     def prefix(self, length: int) -> "History":
         """The history of the first `length` tokens."""
@@ -42,6 +53,10 @@ class History:
             {layer: self.choices_before(layer, length) for layer in self.choices},
             self.anchored_layers,
         )
+
+    def note_overwrite(self, layer: int, start: int) -> None:
+        self.choices[layer] = self.choices_before(layer, start)
+        self.overwrites[layer] += 1
 
     def choices_before(self, layer: int, position: int) -> list[Choice]:
         return [choice for choice in self.choices.get(layer, ()) if choice.position < position]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from . import _C  # noqa: F401 (loading it defines torch.ops.kvstore)
+from .errors import NO_BACKWARD
 
 Tensor = torch.Tensor
 _library = torch.library.Library("kvstore", "FRAGMENT")
@@ -65,7 +66,8 @@ def _channels(pool: Tensor | None, stated: int) -> int:
 
 @_fake("update")
 @_fake("_summarize")
-def _update(**_: Any) -> None:
+@_fake("_mass")
+def _no_result(**_: Any) -> None:
     return None
 
 
@@ -92,11 +94,6 @@ def _merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
 
 
-@_fake("_mass")
-def _mass(q: Tensor, cache_seqlens: Tensor, longest: int, **_: Any) -> Tensor:
-    return q.new_empty((cache_seqlens.shape[0], q.shape[1], longest), dtype=torch.float32)
-
-
 @_fake("_anchors")
 def _anchors(k_pool: Tensor, block_table: Tensor, selector: str, anchors: int, head_dim: int, **_: Any) -> Tensor:
     count = {"minmax": 2, "mean": 1, "max": 1}.get(selector, anchors)
@@ -110,7 +107,7 @@ _library.define("_refuse_backward(Tensor grad, SymInt[] shape, ScalarType dtype)
 
 
 def _refuse_backward(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError("kvstore is for inference only: its attention has no backward pass")
+    raise RuntimeError(NO_BACKWARD)
 
 
 _library.impl("_refuse_backward", _refuse_backward, "CompositeExplicitAutograd")
@@ -132,5 +129,10 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
+def forbid_backward(operator: str) -> None:
+    """Make a backward pass through the operator of that name raise."""
+    torch.library.register_autograd(operator, _backward, setup_context=_note_inputs, lib=_library)
+
+
 for _name in ("attend", "get", "merge"):
-    torch.library.register_autograd(f"kvstore::{_name}", _backward, setup_context=_note_inputs, lib=_library)
+    forbid_backward(f"kvstore::{_name}")

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import torch
 
 from .errors import checked_bool, checked_float, checked_int, checked_tensor
+from .formats import LARGEST_FLOAT32
 from .sparse import Sparse
 
 
@@ -67,11 +68,18 @@ def alibi_slopes(heads: int, max_bias: float = 8.0) -> torch.Tensor:
     return torch.tensor([2 ** (-max_bias * step / whole) for step in steps], dtype=torch.float32)
 
 
+def _saturated(tensor: torch.Tensor) -> torch.Tensor:
+    """float64 as float32. What is finite stays so: the lowest value weighs a key down, and only -inf hides it."""
+    if tensor.dtype != torch.float64:
+        return tensor
+    return tensor.where(tensor.isinf(), tensor.clamp(-LARGEST_FLOAT32, LARGEST_FLOAT32)).float()
+
+
 def as_float32(name: str, value: Any, device: torch.device) -> torch.Tensor:
     tensor = checked_tensor(name, value, device)
     if not tensor.is_floating_point():
         raise TypeError(f"{name} is {tensor.dtype}, but must be a float tensor")
-    return tensor.float().contiguous()
+    return _saturated(tensor).float().contiguous()
 
 
 def as_int32(name: str, value: Any, device: torch.device) -> torch.Tensor:
@@ -111,16 +119,15 @@ def operator_arguments(options: Mapping[str, Any], device: torch.device) -> dict
         elif name in ("visible", "q_positions", "k_positions"):
             arguments[name] = as_int32(name, value, device)
         elif name == "mask":
-            mask = checked_tensor(name, value, device)
-            mask = mask.float() if mask.dtype == torch.float64 else mask
+            mask = _saturated(checked_tensor(name, value, device))
             arguments[name] = mask[(None,) * (3 - mask.dim())]
         elif name == "tree_mask":
             arguments[name] = checked_tensor(name, value, device)
         elif name == "alibi_slopes":
             slopes = as_float32(name, value, device)
             arguments[name] = slopes[None] if slopes.dim() == 1 else slopes
-        elif name == "sink_logits":
-            arguments[name] = as_float32(name, value, device)
+        elif name == "sink_logits":  # +inf would give inf - inf in the softmax, and an LSE that marks an empty part
+            arguments[name] = as_float32(name, value, device).clamp(max=LARGEST_FLOAT32)
         elif name == "relative_bias":
             _require_type(name, value, RelativeBias)
             arguments["relative_buckets"] = as_int32("relative_bias.buckets", value.buckets, device)

@@ -13,7 +13,7 @@ from .disk import DiskPool
 from .errors import checked_bool, checked_int, checked_tensor
 from .formats import FLOAT_DTYPES, KVDtype, Layout, parse_kv_dtype
 from .ops import call
-from .pool import Pool, Storage
+from .pool import Geometry, Pool, Storage
 from .retrieval import Retrieval
 from .sequences import Sequence, Sequences
 from .sparse import Sparse
@@ -87,11 +87,11 @@ class PagedStore:
             _C.summary_bytes(sparse._selector, sparse.anchors, self.head_dim, self.block_size) if sparse else 0
         )
         max_blocks = None if self.max_tokens is None else -(-self.max_tokens // self.block_size)
-        shape = self.num_layers, self.num_kv_heads, self.block_size, layouts, summary_bytes, max_blocks
+        geometry = Geometry(self.num_layers, self.num_kv_heads, self.block_size, layouts, summary_bytes, max_blocks)
         if self.device.type != "cpu":
-            self._pool: Pool = cuda.DevicePool(*shape, self.device)
+            self._pool: Pool = cuda.DevicePool(geometry, self.device)
         else:
-            self._pool = Pool(*shape) if offload in (None, "cpu") else DiskPool(*shape, _checked_directory(offload))
+            self._pool = Pool(geometry) if offload in (None, "cpu") else DiskPool(geometry, _checked_directory(offload))
         self._sequences = Sequences(self._pool, max_blocks, self.window, self.sink_tokens)
         self._retrieval = (
             Retrieval(sparse, self.num_kv_heads, self.block_size, self.formats[0], self.device) if sparse else None
@@ -257,8 +257,7 @@ class PagedStore:
         step = Step(self._sequences, [Row(sequence, 0, sequence.length, len(k), False)], self.device, writes=True)
         self._write(layer, self.storage(layer), step, k, v, int_tensor([start], self.device))
         if self._retrieval and sequence.id in self._retrieval.histories and len(k):
-            history = self._retrieval.histories[sequence.id]
-            history.choices[layer] = history.choices_before(layer, start)
+            self._retrieval.histories[sequence.id].note_overwrite(layer, start)
 
     def _write(
         self,

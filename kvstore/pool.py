@@ -1,5 +1,6 @@
 """The tensors that hold a cache's blocks, and what is done to a block in every layer at once."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -28,24 +29,35 @@ def mark_dynamic(tensor: torch.Tensor, *dims: int) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
+@dataclass(frozen=True)
+class Geometry:
+    """What a block holds, and how many a pool may have."""
+
+    layers: int
+    heads: int
+    block_size: int
+    layouts: list[Layout]  # of the keys, then of the values unless they are part of the keys
+    summary_bytes: int  # for one head of one block; 0 without retrieval
+    max_blocks: int | None
+
+    @property
+    def head_bytes(self) -> list[int]:
+        """One head's share of a block, for each part of a layer: keys, values, summaries."""
+        tokens = [layout.head_bytes(self.block_size) for layout in self.layouts]
+        return [*tokens, self.summary_bytes] if self.summary_bytes else tokens
+
+    def region_bytes(self, parts: slice = slice(None)) -> list[int]:
+        """A block's share of each region of memory, one for each of those parts of each layer."""
+        return [self.heads * size for size in self.head_bytes[parts]] * self.layers
+
+
 class Pool:
-    def __init__(
-        self,
-        layers: int,
-        heads: int,
-        block_size: int,
-        layouts: list[Layout],
-        summary_bytes: int,
-        max_blocks: int | None,
-        *,
-        memory: Memory | None = None,
-    ) -> None:
-        """`layouts` is that of the keys, then that of the values unless they are part of the keys."""
-        self.heads, self.block_size, self.layouts = heads, block_size, layouts
-        self._head_bytes = [layout.head_bytes(block_size) for layout in layouts] + [summary_bytes] * bool(summary_bytes)
-        self.block_bytes = layers * heads * sum(self._head_bytes)
+    def __init__(self, geometry: Geometry, memory: Memory | None = None) -> None:
+        self.heads, self.block_size, self.layouts = geometry.heads, geometry.block_size, geometry.layouts
+        self._head_bytes, max_blocks = geometry.head_bytes, geometry.max_blocks
+        self.block_bytes = sum(geometry.region_bytes())
         self._grows = max_blocks is None
-        self._memory: Memory = memory or HostMemory([heads * size for size in self._head_bytes] * layers, max_blocks)
+        self._memory: Memory = memory or HostMemory(geometry.region_bytes(), max_blocks)
         self.blocks = 0
         self.parts: list[list[torch.Tensor]] = []  # for each layer: keys, values, summaries as [blocks, heads, bytes]
         self.storage: list[Storage] = []

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from .errors import LONGEST_SEQUENCE
-from .history import Choice, History
+from .history import Choice, History, LayerChoice
 from .ops import call
 from .pool import Storage
 from .sparse import Sparse
@@ -90,6 +90,9 @@ class Retrieval:
         tensors = [importance.by_kv_head if importance else none for importance in found]
         return tensors[0][None] if len(tensors) == 1 else pad_sequence(tensors, batch_first=True)
 
+    def _lists(self, request: Request) -> int:
+        return request.sparse._lists(self._kv_heads, request.q.shape[1])
+
     def _select(self, request: Request, **arguments: Any) -> torch.Tensor:
         step, sparse = request.step, request.sparse
         budget = sparse._budget_at(0, self._block_size)
@@ -101,7 +104,7 @@ class Retrieval:
             width = (
                 capacity
                 if step.released_blocks is not None
-                else torch.sym_max(budget, capacity // int(1 / sparse._share))
+                else torch.sym_max(budget, capacity // int(min(1 / sparse._share, LONGEST_SEQUENCE)))
             )
         else:
             width = sparse._budget_at(step._longest, self._block_size)
@@ -114,7 +117,7 @@ class Retrieval:
             step.cache_seqlens,
             step.cu_seqlens_q,
             sparse._selector,
-            {"layer": 1, "kv_head": self._kv_heads, "q_head": request.q.shape[1]}[sparse.granularity],
+            self._lists(request),
             k_format=self._k_format,
             anchors=sparse.anchors,
             keep_sink=sparse.sink_tokens,
@@ -135,12 +138,31 @@ class Retrieval:
         if not sparse._reuses:
             return self._select(request, modes=rows.tokens, importance=importance)
         leader = layer - (layer - sparse.dense_layers) % sparse.reuse_layers
-        retrieved = step._choices.get((leader, sparse)) if leader != layer else None
-        if retrieved is None:
+        if layer != leader:
+            retrieved = self._follow(request, leader, importance, remember)
+        else:
             retrieved = self._retrieve(request, importance, remember)
-            if remember and leader == layer and sparse.reuse_layers > 1:
-                step._choices = {(layer, sparse): retrieved}
+            if remember and sparse.reuse_layers > 1:
+                step._choice = LayerChoice(layer, sparse, retrieved, self._overwrites(step, layer))
         return self._select(request, modes=rows.tokens * REUSE, reused=retrieved)
+
+    def _overwrites(self, step: Step, layer: int) -> list[int]:
+        return [self.histories[row.sequence.id].overwrites[layer] for row in step._rows]
+
+    def _follow(self, request: Request, leader: int, importance: torch.Tensor | None, remember: bool) -> torch.Tensor:
+        """Return what layer `leader` retrieved in this step. Where that does not apply, this layer chooses."""
+        step, made = request.step, request.step._choice
+        if made is None or (made.layer, made.sparse, made.keys.shape[1]) != (
+            leader,
+            request.sparse,
+            self._lists(request),
+        ):
+            return self._retrieve(request, importance, remember)
+        holds = [then == now for then, now in zip(made.overwrites, self._overwrites(step, leader), strict=True)]
+        if all(holds):
+            return made.keys
+        by_token = SparseRows.of(step._rows, holds, len(step._rows), step._tokens, self._device).tokens
+        return made.keys.where(by_token[:, None, None].bool(), self._retrieve(request, importance, remember=False))
 
     def _retrieve(self, request: Request, importance: torch.Tensor | None, remember: bool) -> torch.Tensor:
         """Return each sparse query's keys without its sink and local tokens, choosing only where that is due."""
@@ -159,7 +181,9 @@ class Retrieval:
             depths = range(row.count) if tree is None else (tree[tokens.start : first, : row.count].sum(1) - 1).tolist()
             kept = self.histories[row.sequence.id].choices_before(layer, start)[-1:]
             latest: dict[int, int | torch.Tensor] = {
-                choice.position // sparse.reuse_tokens: choice.keys for choice in kept if choice.sparse == sparse
+                choice.position // sparse.reuse_tokens: choice.keys
+                for choice in kept
+                if choice.sparse == sparse and len(choice.keys) == self._lists(request)
             }
             fresh = []
             for token, depth in zip(tokens, depths, strict=True):

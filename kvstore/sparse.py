@@ -3,6 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
+
 from .errors import checked_float, checked_int
 
 SELECTORS = ("auto", "sketch", "minmax", "mean", "max", "strided", "important")
@@ -28,10 +30,10 @@ class Sparse:
     preselect: int = 0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.budget, float):
+        if isinstance(self.budget, (float, np.floating)):
+            self._make_share("budget", "a float is a share of the length,")
+        else:
             self._make_int("budget", 1)
-        elif not 0 < self.budget <= 1:
-            raise ValueError(f"budget is {self.budget}, but a float is a share of the length, above 0 and up to 1")
         for name in ("sink_tokens", "local_tokens", "dense_layers", "preselect"):
             self._make_int(name, 0, 2**29)
         self._make_int("anchors", 1, MOST_ANCHORS)
@@ -41,8 +43,8 @@ class Sparse:
             raise ValueError(
                 f"reuse_tokens is {self.reuse_tokens}, but must not exceed local_tokens = {self.local_tokens}"
             )
-        if self.top_p is not None and not 0 < checked_float("top_p", self.top_p) <= 1:
-            raise ValueError(f"top_p is {self.top_p}, but must be above 0 and at most 1")
+        if self.top_p is not None:
+            self._make_share("top_p", "must be")
         for name, allowed in (("selector", SELECTORS), ("granularity", GRANULARITIES)):
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(allowed)}")
@@ -50,6 +52,12 @@ class Sparse:
     def _make_int(self, name: str, *limits: Any) -> None:
         """NumPy's integers would overflow in arithmetic on lengths, and could not be saved."""
         object.__setattr__(self, name, checked_int(name, getattr(self, name), *limits))
+
+    def _make_share(self, name: str, rule: str) -> None:
+        share = checked_float(name, getattr(self, name))
+        if not 0 < share <= 1:
+            raise ValueError(f"{name} is {share}, but {rule} above 0 and at most 1")
+        object.__setattr__(self, name, share)
 
     @property
     def _selector(self) -> str:
@@ -71,3 +79,7 @@ class Sparse:
         """The most keys that a query with `length` keys behind it reads."""
         asked = int(self._share * length) if self._share else int(self.budget)
         return max(asked, self.sink_tokens + self.local_tokens + block_size)
+
+    def _lists(self, kv_heads: int, heads: int) -> int:
+        """How many choices a query makes."""
+        return {"layer": 1, "kv_head": kv_heads, "q_head": heads}[self.granularity]

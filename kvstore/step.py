@@ -2,11 +2,12 @@
 
 from array import array
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from .allocator import block_ids
+from .history import LayerChoice
 from .pool import mark_dynamic
 from .sequences import Sequence, Sequences
 
@@ -89,7 +90,7 @@ class Step:
             None if owner.window is None else int_tensor([row.sequence.released for row in rows] + unused, device)
         )
         self._sparse: SparseRows | None = None  # under the cache's own settings; None if all are dense
-        self._choices: dict[Any, torch.Tensor] = {}  # made in this step, for later layers to reuse
+        self._choice: LayerChoice | None = None
         if shape is None:
             mark_dynamic(self.block_table, 0, 1)
 
@@ -105,7 +106,7 @@ class Step:
         for own, new in pairs:
             if own is not None and new is not None:
                 own.copy_(new)
-        self._rows, self._checked_at, self._choices = other._rows, other._checked_at, {}
+        self._rows, self._checked_at, self._choice = other._rows, other._checked_at, None
 
     def _require_fresh(self, owner: Sequences) -> None:
         if self._owner is not owner:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .errors import checked_int
+
 
 @dataclass(frozen=True)
 class Streaming:
@@ -15,11 +17,7 @@ class Streaming:
 
     def __post_init__(self) -> None:
         for name, least in (("window", 1), ("sink_tokens", 0)):
-            value = getattr(self, name)
-            if not isinstance(value, int) or isinstance(value, bool):
-                raise TypeError(f"{name} is {value!r}, but it must be an int")
-            if value < least:
-                raise ValueError(f"{name} is {value}, but it must be at least {least}")
+            object.__setattr__(self, name, checked_int(name, getattr(self, name), least))
 
     @property
     def span(self) -> int:

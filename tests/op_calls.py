@@ -54,8 +54,7 @@ def valid_calls(kv_dtype, selector):
         "attend": {**queries, **rope, **attend},
         "select": {**queries, **summary, **select},
         "merge": {"outs": torch.randn(3, 5, 40), "lses": torch.randn(3, 5)},
-        # With released blocks any `longest` may be right, so only without them can a huge one be refused.
-        "_mass": dict(queries, **rope, lse=torch.full((21, 4), 5.0), longest=150, released_blocks=None),
+        "_mass": dict(queries, **rope, lse=torch.full((21, 4), 5.0), mass=torch.zeros(2, 4, 150)),
         "_summarize": dict(**keys, **summary, anchors=4, head_dim=40),
         "_anchors": dict(**one_sequence, **summary, anchors=4, head_dim=40, importance=torch.rand(1, 150, 2)),
     }

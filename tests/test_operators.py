@@ -1,6 +1,9 @@
 """`torch.ops.kvstore` on block tables that the caller manages."""
 
+import contextlib
 import random
+import sys
+import threading
 
 import pytest
 import torch
@@ -130,7 +133,7 @@ def fuzz(name, rounds):
         for key in rng.sample(sorted(call), rng.choice([1, 1, 2, min(3, len(call))])):
             value = spoiled(call[key], rng)
             call[key] = value if value is not None or key in optional else call[key]
-        pools = [call[key] for key in ("k_pool", "v_pool", "summaries") if call.get(key) is not None]
+        pools = [call[key] for key in ("k_pool", "v_pool", "summaries", "mass") if call.get(key) is not None]
         before = [pool.contiguous().flatten().view(torch.uint8).clone() for pool in pools]
         try:
             results = run(name, call)
@@ -153,7 +156,39 @@ def test_spoiled_arguments_at_length(backend, name):
     fuzz(name, 5000)
 
 
-@pytest.mark.parametrize(("name", "size"), [("get", "stop"), ("select", "width"), ("_mass", "longest")])
+@pytest.mark.parametrize(("name", "size"), [("get", "stop"), ("select", "width")])
 def test_a_result_larger_than_the_block_table_allows_is_refused_before_it_is_allocated(name, size):
     with pytest.raises(REFUSED, match=size):
         run(name, valid_calls("bf16", "minmax")[name] | {size: 2**31 - 1})
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_no_integer_argument_makes_a_huge_result(name):
+    valid = valid_calls("bf16", "minmax")[name]
+    for parameter in getattr(ops, name).default._schema.arguments:
+        if str(parameter.type) in ("int", "SymInt"):
+            with contextlib.suppress(*REFUSED):
+                results = run(name, valid | {parameter.name: 2**24})
+                assert all(result.nbytes < 2**20 for result in tree_leaves(results) if result is not None)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_operator_lets_other_threads_run(name):
+    arguments, operator = valid_calls("bf16", "minmax")[name], getattr(ops, name).default
+    seen = threading.Event()
+
+    def work():
+        for _ in range(100_000):
+            if not seen.is_set():
+                operator(**arguments)
+
+    worker, interval = threading.Thread(target=work), sys.getswitchinterval()
+    sys.setswitchinterval(3600)  # Now a thread keeps the GIL until it gives it up, or ends.
+    try:
+        worker.start()
+        ran_meanwhile = worker.is_alive()
+        seen.set()
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert ran_meanwhile

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import kvstore
 from tests import reference
-from tests.accuracy import FORMATS, assert_same
+from tests.accuracy import FORMATS, assert_attention, assert_same
 from tests.batch import Batch, assert_mean_positions, ramp
 from tests.random_options import NAMES, RandomOptions, rope_tables, tree_mask
 
@@ -94,6 +94,34 @@ def test_the_lowest_float_works_as_a_mask(backend, count):
     batch, shown = Batch(backend, [300]), torch.arange(300) >= 130
     q, lowest = batch.queries(count), torch.zeros(300).masked_fill(~shown, torch.finfo(torch.float32).min)
     torch.testing.assert_close(batch.check([count], q, mask=lowest), batch.check([count], q, mask=shown))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_lowest_float_on_every_key_hides_none(backend, dtype):
+    batch, lowest = ramp(backend, 10, "f32"), torch.full((10,), torch.finfo(dtype).min, dtype=dtype)
+    lowest[9] = -torch.inf
+    out, _ = batch.attend(batch.seqs[0], batch.queries(1), mask=lowest)
+    torch.testing.assert_close(out, torch.full_like(out, 4.0))
+
+
+@pytest.mark.parametrize("softcap", [1e-300, 1e-50, 1e-40])
+@pytest.mark.parametrize("kv_dtype", ["f32", "q8_0"])
+def test_a_softcap_too_small_for_float32_levels_the_scores(backend, kv_dtype, softcap):
+    batch = Batch(backend, [100], kv_dtype)
+    q, ((_, v),) = batch.queries(1), batch.stored()
+    q[0, 0] = 0
+    out, lse = batch.attend(batch.seqs[0], q, softcap=softcap)
+    assert_attention(out, lse, torch.zeros_like(q), [(v, v)], [1], kv_dtype)
+
+
+def test_an_infinite_sink_logit_takes_all_the_weight(backend):
+    batch = Batch(backend, [100])
+    (seq,), q = batch.seqs, batch.queries(1)
+    plain = batch.attend(seq, q)
+    sunk = batch.attend(seq, q, sink_logits=torch.tensor([torch.inf, torch.inf, -torch.inf, -torch.inf]))
+    assert_same(sunk[0][:, 2:], plain[0][:, 2:])
+    assert not sunk[0][:, :2].any()
+    assert not kvstore.merge_states(*zip(plain, sunk, strict=True))[0][:, :2].any()
 
 
 def test_a_mask_may_be_broadcast_over_the_keys_or_transposed(backend):

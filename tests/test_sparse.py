@@ -240,11 +240,48 @@ def test_retrieval_ignores_the_default_dtype(default_backend, dtype):
 
 
 def test_numpy_values_serve_as_settings_and_flags(default_backend, tmp_path):
-    sparse = kvstore.Sparse(np.int64(400), sink_tokens=np.int8(100), dense_layers=0, reuse_tokens=np.int32(4))
-    cache = default_backend.cache(1, 1, 32, sparse=sparse)
+    assert type(kvstore.Sparse(np.float32(0.25)).budget) is float
+    assert kvstore.Streaming(np.int8(127), np.int8(4)).span == 131
+    settings = {"sink_tokens": np.int8(100), "reuse_tokens": np.int32(4), "top_p": np.float32(1)}
+    sparse = kvstore.Sparse(np.int64(400), dense_layers=0, **settings)
+    cache = default_backend.cache(1, 1, 32, v_from_k=np.False_, sparse=sparse)
     seq, k = cache.new_sequence(), torch.randn(500, 1, 32)
     cache.update(0, cache.extend([seq], [500]), k, k)
-    cache.attend(0, cache.view([seq], [2], decode=np.array([True])), k[:2])
+    step = cache.view([seq], [2], decode=[np.True_])
+    found = cache.attend(0, step, k[:2], scale=np.float32(0.125), softcap=np.int64(30), causal=np.True_)
     assert cache.read_counts() == (2 * 400, 499 + 500)
+    assert_same(found, cache.attend(0, step, k[:2], scale=0.125, softcap=30.0))
     cache.save(tmp_path / "saved", seq)
     assert cache.length(cache.load(tmp_path / "saved")) == 500
+
+
+def test_overwriting_in_the_middle_of_a_step_drops_that_sequences_choice(backend):
+    batch = sparse_batch(backend, [2000, 2000, 2000], layers=2, reuse_layers=2)
+    cache, q, step = batch.cache, batch.queries(3), decode_step(batch, [1, 1, 1])
+    own = key_lists(cache.select(1, step, -q))
+    cache.attend(0, step, q)
+    followed = key_lists(cache.select(1, step, -q))
+    assert all(a != b for a, b in zip(own, followed, strict=True))
+    cache.overwrite(0, batch.seqs[1], 500, *batch.tokens(1))
+    cache.overwrite(1, batch.seqs[2], 500, *batch.tokens(1))  # these keys had no part in the choice
+    assert key_lists(cache.select(1, step, -q)) == [followed[0], own[1], followed[2]]
+
+
+@pytest.mark.parametrize("heads", [2, 8])
+@pytest.mark.parametrize(("reuse", "layer"), [({"reuse_tokens": 16}, 0), ({"reuse_layers": 2}, 1)], ids=str)
+def test_a_choice_for_each_head_is_not_reused_by_another_number_of_heads(default_backend, reuse, layer, heads):
+    batch = sparse_batch(default_backend, [2001], layers=2, granularity="q_head", **reuse)
+    (seq,), q = batch.seqs, torch.randn(1, heads, 64)
+    for _ in range(2):
+        step = batch.append(seq, *batch.tokens(1))
+        batch.cache.attend(0, step, batch.queries(1))
+    afresh = batch.cache.select(layer, step, q, sparse=small_sparse(granularity="q_head"))
+    assert_same(batch.cache.select(layer, step, q), afresh)
+
+
+def test_a_top_p_too_small_for_float32_still_stops_at_once(backend):
+    batch = sparse_batch(backend, [2000])
+    q = batch.queries(1)
+    least, small = (chosen(batch, batch.seqs[0], q, sparse=small_sparse(top_p=top_p)) for top_p in (1e-50, 1e-9))
+    assert least == small
+    assert len(least[0]) < 100

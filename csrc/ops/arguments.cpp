@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 namespace kvstore::ops {
 namespace {
@@ -14,6 +15,8 @@ constexpr std::array<std::string_view, 9> kFormatNames = {"f32",  "f16",  "bf16"
 constexpr std::array<std::string_view, 7> kSelectorNames = {"",    "sketch",  "minmax",   "mean",
                                                             "max", "strided", "important"};
 constexpr int64_t kMostHeads = 1 << 16;
+/// A smaller limit has the same effect, but might round to 0 or have no inverse in float32.
+constexpr double kLeastLimit = 1e-20;
 
 std::string_view name_of(Dtype dtype) { return kDtypeNames[static_cast<size_t>(dtype)]; }
 bool is_float(Dtype dtype) { return dtype <= Dtype::kBf16; }
@@ -62,10 +65,8 @@ void read_modifiers(const Call& call, QueryParams& params) {
   const int channels = params.q.channels();
   const auto* scale = call.find<double>("scale");
   scoring.scale = static_cast<float>(scale != nullptr ? *scale : 1.0 / std::sqrt(channels));
-  require(is_finite(scoring.scale), "scale is ", scoring.scale, ", but must be finite");
-  scoring.softcap = static_cast<float>(call.get<double>("softcap"));
-  require(is_finite(scoring.softcap) && scoring.softcap >= 0, "softcap is ", scoring.softcap,
-          ", but must be finite and not negative");
+  require(is_finite(scoring.scale), "scale is ", scale != nullptr ? *scale : 0.0, ", but must be finite in float32");
+  scoring.softcap = read_limit(call, "softcap", std::numeric_limits<float>::max());
   scoring.alibi_slopes = read_float32(call, "alibi_slopes", {{"batch", params.paging.batch(), true}, {"heads", heads}});
 
   scoring.relative_buckets = read_ints(call, "relative_buckets", {{"distances"}});
@@ -123,6 +124,12 @@ int64_t read_int(const Call& call, const char* name, int64_t least, int64_t most
   const int64_t value = call.get<int64_t>(name);
   require(value >= least && value <= most, name, " is ", value, ", but must be from ", least, " to ", most);
   return value;
+}
+
+float read_limit(const Call& call, const char* name, double most) {
+  const double value = call.get<double>(name);
+  require(value >= 0 && value <= most, name, " is ", value, ", but must be from 0 (none) to ", most);
+  return value == 0 ? 0.0f : static_cast<float>(std::max(value, kLeastLimit));
 }
 
 Format parse_format(std::string_view name, Side side) {

@@ -67,6 +67,8 @@ Tensor new_tensor(Call& call, Dtype dtype, const int64_t (&shape)[kDims]) {
 
 Rows rows_of(const Tensor& tensor);
 int64_t read_int(const Call& call, const char* name, int64_t least, int64_t most);
+/// A number up to `most` for which 0 means none, so that no other value may become 0.
+float read_limit(const Call& call, const char* name, double most);
 
 enum class Side : uint8_t { kKeys, kValues };
 

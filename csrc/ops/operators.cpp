@@ -7,6 +7,13 @@ namespace {
 /// The slots in a row of the block table. A result's size is held to it, so that a wrong one allocates nothing.
 int64_t capacity(const Paging& paging) { return lesser(paging.table.size[1] * paging.block_size, kLongestSequence); }
 
+bool is_contiguous(const View<float, 3>& view) {
+  const int64_t strides[3] = {view.size[1] * view.size[2], view.size[2], 1};
+  bool packed = true;
+  for (int dim = 0; dim < 3; ++dim) packed &= view.size[dim] == 1 || view.stride[dim] == strides[dim];
+  return packed || view.size[0] == 0 || strides[0] == 0;
+}
+
 void update(Call& call, const Kernels& kernels) {
   UpdateParams params;
   params.k = read_rows(call, "k", {{"tokens"}, {"kv_heads"}, {"head_dim"}});
@@ -86,14 +93,15 @@ void attend(Call& call, const Kernels& kernels) {
   kernels.attend(params);
 }
 
+/// The caller brings the result: with released blocks no argument bounds a sequence's length, and so its size.
 void mass(Call& call, const Kernels& kernels) {
   MassParams params;
   read_queries(call, params);
   params.lse = read_float32(call, "lse", {{"tokens", params.q.tokens()}, {"heads", params.q.heads()}});
   params.precise = call.get<bool>("precise") || params.scoring.rope_cos;
-  const int64_t longest =
-      read_int(call, "longest", 0, params.paging.released ? kLongestSequence : capacity(params.paging));
-  params.mass = view_of<float, 3>(new_tensor(call, Dtype::kF32, {params.paging.batch(), params.q.heads(), longest}));
+  params.mass = read_view<float>(call, "mass", Dtype::kF32,
+                                 {{"batch", params.paging.batch()}, {"heads", params.q.heads()}, {"longest"}});
+  require(is_contiguous(params.mass), "mass must be contiguous");
   kernels.mass(params);
 }
 
@@ -116,8 +124,7 @@ void select(Call& call, const Kernels& kernels) {
   params.budget_share = call.get<double>("budget_share");
   require(params.budget_share >= 0 && params.budget_share <= 1, "budget_share is ", params.budget_share,
           ", but must be from 0 to 1");
-  params.top_p = static_cast<float>(call.get<double>("top_p"));
-  require(params.top_p >= 0 && params.top_p <= 1, "top_p is ", params.top_p, ", but must be from 0 (none) to 1");
+  params.top_p = read_limit(call, "top_p", 1);
   params.preselect = read_int(call, "preselect", 0, kLongestSequence);
   params.importance = read_importance(call, params.paging, params.k_pool);
   params.modes = read_ints(call, "modes", {{"tokens", tokens}});
@@ -206,8 +213,8 @@ std::span<const Operator, kOperatorCount> operators() {
        select},
       {"merge", "(Tensor outs, Tensor lses) -> (Tensor, Tensor)", merge},
       {"_mass",
-       "(Tensor q, Tensor k_pool, Tensor lse, " + step + "SymInt longest, " + k_format + scoring +
-           "bool precise=False) -> Tensor",
+       "(Tensor(a!) mass, Tensor q, Tensor k_pool, Tensor lse, " + step + k_format + scoring +
+           "bool precise=False) -> ()",
        mass},
       {"_anchors",
        "(Tensor k_pool, Tensor summaries, Tensor block_table, Tensor cache_seqlens, str selector, int anchors, "

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from typing_extensions import Unpack
 
-from ..errors import LONGEST_SEQUENCE, checked_int, checked_tensor
+from ..errors import LONGEST_SEQUENCE, NO_BACKWARD, checked_int, checked_tensor
 from ..files import FilePath
 from ..formats import KVDtype
 from ..offload import HOST, moved, usable_device
@@ -34,7 +34,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> NoReturn:
-        raise RuntimeError("kvstore is for inference only: its attention has no backward pass")
+        raise RuntimeError(NO_BACKWARD)
 
 
 class ShardedKVCache:

@@ -142,7 +142,7 @@ class TokenShards(Shards):
         (parts, sparse), arguments = self._parts(layer, step, options), self._arguments(options)
         known = self.local._require_retrieval("select")
         settings = known.settings(options.get("sparse")) or known.sparse
-        lists = {"layer": 1, "kv_head": self.kv_heads, "q_head": q.shape[1]}[settings.granularity]
+        lists = settings._lists(self.kv_heads, q.shape[1])
 
         def choose(part: Part) -> torch.Tensor:
             own, queries = part.arguments(arguments), q[part.tokens]

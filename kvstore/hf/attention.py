@@ -9,6 +9,7 @@ from kvstore.hf import latent
 from kvstore.hf.handles import Handle
 from kvstore.hf.masks import Rule
 from kvstore.hf.passes import running_pass
+from kvstore.ops import forbid_backward
 
 IMPLEMENTATION = "kvstore"
 
@@ -85,23 +86,4 @@ def _(query: torch.Tensor, *rest: Any) -> torch.Tensor:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], rest[-1])
 
 
-# The compiler traces the backward pass with the forward one, so the refusal must wait until that graph is run.
-@torch.library.custom_op("kvstore_hf::no_backward", mutates_args=())
-def _no_backward(grad: torch.Tensor, shape: list[int]) -> torch.Tensor:
-    raise RuntimeError("kvstore is for inference only: call kvstore.unpatch(model) before training")
-
-
-@_no_backward.register_fake
-def _(grad: torch.Tensor, shape: list[int]) -> torch.Tensor:
-    return grad.new_empty(shape)
-
-
-def _note_shapes(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.shapes = [x.shape if isinstance(x, torch.Tensor) and x.requires_grad else None for x in inputs]
-
-
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return tuple(None if shape is None else _no_backward(grad, list(shape)) for shape in ctx.shapes)
-
-
-_attend_op.register_autograd(_backward, setup_context=_note_shapes)
+forbid_backward("kvstore_hf::attend")

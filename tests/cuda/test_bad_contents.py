@@ -82,10 +82,11 @@ def test_select_gives_the_bad_sequence_a_list_that_attend_refuses(gpu, fault):
 @pytest.mark.parametrize("fault", BAD_PAGING, ids=str)
 def test_get_and_mass_give_nan_for_what_they_cannot_read(gpu, fault):
     _, get = good_and_bad(gpu, "get", *fault, start=64, stop=96)
-    _, mass = good_and_bad(gpu, "_mass", *fault, released_blocks=torch.zeros(2, dtype=torch.int32))
+    _, mass = good_and_bad(gpu, "_mass", *fault)
     with gpu.active():
         assert all(result.isnan().all() for result in ops.get(**get))
-        assert ops._mass(**mass).isnan().flatten(1).float().mean(1).tolist() == [1, 0]
+        ops._mass(**mass)
+        assert mass["mass"].isnan().flatten(1).float().mean(1).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(

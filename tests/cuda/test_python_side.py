@@ -95,7 +95,7 @@ def test_a_gpu_that_is_not_there_is_named():
 @pytest.fixture
 def copying(monkeypatch):
     """Caches on the CPU get a GPU's kind of pool."""
-    monkeypatch.setattr(paged, "Pool", lambda *shape: cuda.DevicePool(*shape, selfcheck.HOST))
+    monkeypatch.setattr(paged, "Pool", lambda geometry: cuda.DevicePool(geometry, selfcheck.HOST))
     return backends.DEFAULT
 
 
