@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from transformers.cache_utils import LinearAttentionLayer
 
-from kvstore.hf.identity import same_adapters
+from kvstore.hf.identity import adapters_of, same_adapters
 from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.passes import OBSERVED_QUERIES
-from kvstore.hf.pool import UNKNOWN, Pool, Row
+from kvstore.hf.pool import Pool, Row
+from kvstore.hf.stamps import MEDIA, Prompt
 
 
 class Batch:
@@ -53,35 +54,32 @@ class Batch:
         if self.prompt_length is not None and not whole:
             self.prompt_length = min(self.prompt_length, self.slots)
 
-    def plan_reuse(
-        self, ids: torch.Tensor, most: int, adapters: str, observed: bool, origins: list[int] | None
-    ) -> tuple[list[int], int]:
-        """For each row of `ids` [rows, slots] the cached row to go on from, and how many slots all can keep.
-
-        `origins` are the position ids at which those rows start.
-        """
-        if most < self.slots and ((ids == UNKNOWN).any() or any(UNKNOWN in row.ids[most:] for row in self.rows)):
-            raise ValueError(
-                f"the cache holds {self.slots} tokens and the prompt {ids.shape[1]}, but without their ids it cannot"
-                " tell what they share: pass a prompt that continues the cache"
-            )
-        sources, kept = [], most
-        for number, wanted in enumerate(ids):
-            shared = [
-                row.shared_slots(wanted)
-                if same_adapters(row.adapters, adapters)
-                and (origins is None or row.origin == origins[number] or UNKNOWN in row.ids)
-                else 0
-                for row in self.rows
-            ]
-            own = number * len(self.rows) // len(ids)
-            sources.append(own if shared[own] == max(shared) else shared.index(max(shared)))
-            kept = min(kept, max(shared))
-        if observed and UNKNOWN not in self.rows[0].ids:
-            kept = min(kept, max(ids.shape[1] - OBSERVED_QUERIES, 0))
+    def plan_reuse(self, prompt: Prompt, most: int, observed: bool) -> tuple[list[int], int]:
+        """For each text of `prompt` the cached row to go on from, and how many slots, up to `most`, all can keep."""
+        (texts, slots), adapters = prompt.ids.shape, adapters_of(prompt.model)
+        sources, kept, needed = [], most, 0
+        for number in range(texts):
+            found = [prompt.compare(number, row) for row in self.rows]
+            own = number * len(self.rows) // texts
+            usable = [same_adapters(row.adapters, adapters) for row in self.rows]
+            best = max(range(len(found)), key=lambda row: (found[row][0] * usable[row], row == own))
+            sources.append(best)
+            kept, needed = min(kept, found[best][0] * usable[best]), max(needed, found[best][1])
+        if observed:
+            kept = min(kept, max(slots - OBSERVED_QUERIES, needed))
         limit = self.pool.layout.rope_limit
-        if limit is not None and (self.slots > limit) != (ids.shape[1] > limit):
+        if limit is not None and (self.slots > limit) != (slots > limit):
             kept = 0
+        if kept < needed and any(MEDIA in self.rows[source].stamps[:needed] for source in sources):
+            raise ValueError(
+                f"the prompt must be read again from token {kept}, but the cache holds images or other inputs up to"
+                f" token {needed} that did not come with it: pass them all again, or reset() the cache"
+            )
+        if 0 < kept < needed:
+            raise ValueError(
+                f"the cache holds {needed} tokens from a stock cache, and without their ids it cannot tell what they"
+                " share with the prompt: pass a prompt that continues the cache, or reset() it"
+            )
         return sources, kept
 
 

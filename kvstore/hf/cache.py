@@ -10,16 +10,16 @@ import torch
 from tqdm.auto import tqdm
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, LinearAttentionLayer
 
-from kvstore.errors import UnsupportedModelError
+from kvstore.errors import UnsupportedModelError, checked_int
 from kvstore.hf import dynamic, saving
 from kvstore.hf.batch import Batch, copy_states, recurrent_layers
-from kvstore.hf.identity import adapters_of
 from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.layers import PagedLayer, make_layers
 from kvstore.hf.layout import Patch, patch_of
 from kvstore.hf.passes import observes
 from kvstore.hf.pool import PAD, UNKNOWN, Pool
 from kvstore.hf.probe import probe
+from kvstore.hf.stamps import Prompt
 
 PREFILL_CHUNK_TOKENS = 512  # larger chunks fill the matrix products no better, and lose more to an interrupt
 PROGRESS_DELAY_SECONDS = 2.0  # work that ends sooner shows no bar
@@ -64,9 +64,7 @@ class PagedCache(DynamicCache):
 
     @prompt_length.setter
     def prompt_length(self, slots: int | None) -> None:
-        if slots is not None and (not isinstance(slots, int) or slots < 0):
-            raise ValueError(f"prompt_length is {slots!r}, but it must be None or an int from 0 up")
-        self._batch.prompt_length = slots
+        self._batch.prompt_length = None if slots is None else checked_int("prompt_length", slots, 0)
 
     def stats(self) -> PagedStats:
         read, total = self._batch.read_counts
@@ -86,17 +84,16 @@ class PagedCache(DynamicCache):
         patch = patch_of(model)
         if patch.model.config.is_encoder_decoder:
             raise UnsupportedModelError("prefill is for decoder-only models")
-        if not isinstance(chunk_tokens, int) or chunk_tokens < 1:
-            raise ValueError(f"chunk_tokens is {chunk_tokens!r}, but it must be an int from 1 up")
+        chunk_tokens = checked_int("chunk_tokens", chunk_tokens, 1)
         ids = torch.atleast_2d(checked_ids(patch.model, input_ids, "input_ids")).to(patch.model.device)
         mask = torch.ones_like(ids) if attention_mask is None else attention_mask.to(ids.device)
         if ids.ndim != 2 or mask.shape != ids.shape:
             raise ValueError(f"input_ids is {list(ids.shape)} and its mask {list(mask.shape)}, not both [rows, slots]")
         total = ids.shape[1]
-        self._reuse(patch, ids.where(mask != 0, PAD).cpu(), total, [0] * len(ids))
+        positions = (mask.long().cumsum(dim=1) - 1).clamp(min=0)
+        self._reuse(patch, ids.where(mask != 0, PAD).cpu(), total, {"position_ids": positions})
         if total > (patch.layout.rope_limit or total):
             chunk_tokens = total  # the model picks its frequencies by the last position of a pass
-        positions = (mask.long().cumsum(dim=1) - 1).clamp(min=0)
         decoder, done = patch.model.get_decoder(), self._batch.slots
         bar = tqdm(
             desc="prefill", total=total, initial=done, unit="tok", delay=PROGRESS_DELAY_SECONDS, disable=not progress
@@ -114,14 +111,15 @@ class PagedCache(DynamicCache):
                 bar.update(stop - start)
         return self
 
-    def _reuse(self, patch: Patch, ids: torch.Tensor, most: int, origins: list[int] | None) -> None:
-        """Roll back to the prefix, of at most `most` slots, that the cache shares with the prompt `ids`."""
+    def _reuse(self, patch: Patch, ids: torch.Tensor, most: int, inputs: dict[str, Any] | None) -> None:
+        """Roll back to the prefix, of at most `most` slots, shared with the prompt `ids` and its other `inputs`."""
         batch = self._batch
         batch.pool.check_serves(patch)
         if batch.slots:
             observed = observes(patch.options.sparse)
             again = observed and not self._recurrent  # the prompt's last queries must be read anew
-            sources, kept = batch.plan_reuse(ids, most, adapters_of(patch.model), again, origins)
+            prompt = Prompt(patch.model, ids) if inputs is None else Prompt.of(patch.model, ids, inputs)
+            sources, kept = batch.plan_reuse(prompt, most, again)
             if kept == 0:
                 self.reset()
             else:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import StoppingCriteriaList
 
@@ -91,7 +92,7 @@ class BeamDecoder(Decoder):
 
 def make_decoder(model: Any, prompt: torch.Tensor, options: dict[str, Any]) -> Decoder:
     """Check `generate`'s `options`, fill in the model's defaults, and return the decoder that they ask for."""
-    options = dict(options)
+    options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
     names = ("seed", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "tokenizer")
     extras = {name: options.pop(name, None) for name in names}
     given = options.pop("generation_config", None)

@@ -1,6 +1,5 @@
 """Conversion from and to the stock `DynamicCache`."""
 
-from array import array
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from kvstore.hf.identity import adapters_of
 from kvstore.hf.layers import PagedLayer
 from kvstore.hf.layout import cross_key
 from kvstore.hf.pool import UNKNOWN, Group, Row
+from kvstore.hf.stamps import COPIED
 
 _COPY_TOKENS = 4096  # at a time, so that a window's pool never has to hold the whole past
 _RECORDING = ("recurrent_states_to_keep", "recurrent_states_history")
@@ -48,7 +48,7 @@ def fill(batch: Batch, layers: list[Any], cross_layers: list[Any], source: Any) 
         if group.keys[0] in filled:
             _fill_group(group, index, rows, [filled[key] for key in group.keys])
     for row in rows:
-        row.ids = array("i", [UNKNOWN]) * row.length
+        row.append([UNKNOWN] * row.length, [COPIED] * row.length)
         row.adapters = adapters_of(pool.model())
     batch.replace(rows)
 

@@ -15,6 +15,7 @@ from kvstore.hf.layout import Patch
 from kvstore.hf.packing import Packing
 from kvstore.hf.passes import Pass
 from kvstore.hf.pool import PAD, UNKNOWN
+from kvstore.hf.stamps import COPIED, MEDIA, TOKEN_TYPES, UNMATCHED, stamps_of
 from kvstore.hf.transaction import Transaction
 
 
@@ -114,7 +115,7 @@ class _Call:
     def _slice(self, inputs: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
         """`inputs` for its tokens from `start` to `stop`."""
         part, later = dict(inputs), self._tokens(inputs).shape[1] - stop
-        for name in ("input_ids", "inputs_embeds", "token_type_ids"):
+        for name in ("input_ids", "inputs_embeds", *TOKEN_TYPES):
             if part.get(self.prefix + name) is not None:
                 part[self.prefix + name] = part[self.prefix + name][:, start:stop]
         if (positions := part.get(self.prefix + "position_ids")) is not None:
@@ -156,8 +157,18 @@ class _Call:
         if prompt_end is None:
             prompt_end = batch.slots if count == 1 and batch.slots else batch.slots + count
         packing = Packing(batch.rows, ids.tolist(), mask)
-        current = Pass(self.patch, batch.pool, packing, [prompt_end] * rows, inputs.get("position_ids"))
+        stamps = None if self.patch.model.config.is_encoder_decoder else self._stamps(inputs, ids, packing)
+        current = Pass(self.patch, batch.pool, packing, [prompt_end] * rows, inputs.get("position_ids"), stamps)
         return Transaction(self.cache, current)
+
+    def _stamps(self, inputs: dict[str, Any], ids: torch.Tensor, packing: Packing) -> torch.Tensor:
+        stamps = stamps_of(self.patch.model, inputs, ids, packing.rows)
+        mask = inputs.get("attention_mask")
+        # A stock cache stores its padding, so hiding that is no more than a prompt's own mask does.
+        hides_tokens = packing.shown is not None and COPIED not in packing.rows[0].stamps[:1]
+        if hides_tokens or (mask is not None and getattr(mask, "ndim", None) != 2):
+            stamps[(stamps != MEDIA) & (ids != PAD)] = UNMATCHED
+        return stamps
 
     @torch.compiler.disable
     def undo(self) -> None:

@@ -10,6 +10,7 @@ from kvstore.hf.cache import PagedCache, adopt
 from kvstore.hf.identity import MIXED_ADAPTERS, adapters_of
 from kvstore.hf.layout import Patch
 from kvstore.hf.pool import PAD, UNKNOWN
+from kvstore.hf.stamps import has_media
 
 _PER_ROW = ("attention_mask", "position_ids", "inputs_embeds", "token_type_ids")
 
@@ -32,21 +33,30 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any)
             cache._batch.repeated = 0
 
 
-def _origins(ids: torch.Tensor, positions: torch.Tensor | None) -> list[int] | None:
-    """The position id of each row's first token, if `positions` has one for each slot."""
-    if positions is None or positions.shape not in (ids.shape, (1, ids.shape[1])):
-        return None
-    firsts = (ids != PAD).int().argmax(dim=1, keepdim=True)
-    return positions.cpu().expand_as(ids).gather(1, firsts)[:, 0].tolist()
+def _mask_of(patch: Patch, model_kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """The decoder's mask. Its last slot must be a token, since nothing attends for padding."""
+    mask = model_kwargs.get("decoder_attention_mask" if patch.model.config.is_encoder_decoder else "attention_mask")
+    if mask is not None and mask.ndim == 2 and len(padded := (mask[:, -1] == 0).nonzero()):
+        raise UnsupportedModelError(
+            f"row {int(padded[0])} of the prompt ends in padding, so generate would continue the padding and not the"
+            " text: set the tokenizer's padding_side to 'left'"
+        )
+    return mask
+
+
+def position_ids(stock: Callable[..., Any], patch: Patch, inputs: torch.Tensor, model_kwargs: dict[str, Any]) -> Any:
+    """A whole prompt with images is placed as if there were no cache, which may yet roll back."""
+    mask = model_kwargs.get("attention_mask")
+    whole = mask is not None and mask.shape == model_kwargs.get("input_ids", inputs).shape[:2]
+    return stock(inputs, {**model_kwargs, "cache": None} if whole and has_media(model_kwargs) else model_kwargs)
 
 
 def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], config: Any) -> PagedCache:
     """Make the call's cache a paged one that holds nothing but a prefix of the prompt."""
     if config.use_cache is False:
         raise ValueError("use_cache is False, so generate would feed the cache every token again: pass no cache")
+    mask, seq2seq = _mask_of(patch, model_kwargs), patch.model.config.is_encoder_decoder
     cache = adopt(model_kwargs["cache"], patch.model)
-    seq2seq = patch.model.config.is_encoder_decoder
-    mask = model_kwargs.get("decoder_attention_mask" if seq2seq else "attention_mask")
     ids = input_ids.cpu()
     if not seq2seq and model_kwargs.get("inputs_embeds") is not None and not config.is_assistant:
         ids = torch.full(model_kwargs["inputs_embeds"].shape[:2], UNKNOWN, device="cpu")
@@ -58,7 +68,8 @@ def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], 
             cache.reset()  # every key depends on the encoder's input, which ids do not tell
     if covered == ids.shape[1]:
         ids = ids if mask is None else ids.where(mask.cpu() != 0, PAD)
-        cache._reuse(patch, ids, ids.shape[1] - 1, _origins(ids, model_kwargs.get("position_ids")))
+        # An assistant's cache was filled by this same call of generate.
+        cache._reuse(patch, ids, ids.shape[1] - 1, None if seq2seq or config.is_assistant else model_kwargs)
     else:  # the caller passed only the tokens that follow the cache
         cache.prompt_length = cache.get_seq_length() + ids.shape[1]
     return cache
@@ -74,6 +85,7 @@ def prefill(
 ) -> Any:
     """Read each prompt once, however many beams or samples start from it."""
     if model_kwargs.get("cache") is None:
+        _mask_of(patch, model_kwargs)
         return stock(input_ids, generation_config, model_kwargs, **kwargs)
     copies = max(generation_config.num_beams, generation_config.num_return_sequences)
     others = [value for name, value in model_kwargs.items() if name not in (*_PER_ROW, "cache")]
@@ -109,6 +121,7 @@ def candidate_generator(stock: Callable[..., Any], patch: Patch, **kwargs: Any) 
 
 HOOKS: dict[str, Callable[..., Any]] = {
     "generate": generate,
+    "_prepare_position_ids_for_generation": position_ids,
     "_prefill": prefill,
     "_get_candidate_generator": candidate_generator,
 }

@@ -10,7 +10,8 @@ from kvstore.errors import UnsupportedModelError
 from kvstore.hf.identity import MIXED_ADAPTERS, adapters_of
 from kvstore.hf.layout import Patch
 from kvstore.hf.packing import Packing
-from kvstore.hf.pool import Group, Pool
+from kvstore.hf.pool import PAD, Group, Pool
+from kvstore.hf.stamps import mark_lookahead
 
 OBSERVED_QUERIES = 128  # the end of a prompt, where its question usually stands
 _NO_WINDOW = 2**31 - 1
@@ -41,14 +42,16 @@ class Pass:
         packing: Packing,
         prompt_ends: list[int],
         position_ids: torch.Tensor | None = None,
+        stamps: torch.Tensor | None = None,
     ) -> None:
         """A row's slots from its `prompt_ends` on are decoded sparsely; a pass lies on one side of that mark."""
         self.patch, self.pool, self.packing, self.prompt_ends = patch, pool, packing, prompt_ends
-        self.position_ids = position_ids
+        self.position_ids, self.stamps = position_ids, stamps
         self.rows = packing.rows
         self.steps: dict[int, Step] = {}
         self._before = [(row.length, row.cross_length, row.adapters) for row in self.rows]
         self._outer = getattr(_thread, "current", None)
+        self._marked_masks: list[torch.Tensor] = []
         self._sink_plan: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def begin(self) -> None:
@@ -71,16 +74,17 @@ class Pass:
 
     def commit(self) -> None:
         adapters = adapters_of(self.patch.model)
-        for row, ids, length in zip(self.rows, self.packing.ids, self.packing.lengths, strict=True):
+        stamps = [[]] * len(self.rows) if self.stamps is None else self.stamps.tolist()
+        for row, ids, own, length in zip(self.rows, self.packing.ids, stamps, self.packing.lengths, strict=True):
             row.adapters = adapters if row.length == 0 or row.adapters == adapters else MIXED_ADAPTERS
-            row.ids.extend(ids)
+            row.append(ids, own)
             row.length = length
 
     def abort(self) -> None:
         """Put every row back as it was, wherever the pass stopped."""
         for row, slots, before in zip(self.rows, self.packing.past, self._before, strict=True):
             row.length, row.cross_length, row.adapters = before
-            del row.ids[slots:]
+            del row.ids[slots:], row.stamps[slots:]
             for group, seq in zip(self.pool.groups, row.seqs, strict=True):
                 length = row.length if group.spec.rule else row.cross_length
                 if group.cache.length(seq) > length:
@@ -154,7 +158,8 @@ class Pass:
                 raise UnsupportedModelError("streaming cannot be combined with a 4D attention mask")
             if group.window and packing.past[0] < group.window:  # a stock sliding cache still holds everything
                 options["window"] = _NO_WINDOW
-            mask = packing.pack_mask(mask, batch, slots, cross=rule is None)
+            given, mask = mask, packing.pack_mask(mask, batch, slots, cross=rule is None)
+            self._note_lookahead(given, slots)
         elif rule is not None:
             mask = packing.rule_mask(rule, group.streaming is not None, group.spec.device)
         if bias is not None:
@@ -165,6 +170,12 @@ class Pass:
         if mask is not None:
             options["mask"] = mask
         return options
+
+    def _note_lookahead(self, mask: torch.Tensor, slots: int) -> None:
+        if self.stamps is not None and slots > 1 and not any(mask is known for known in self._marked_masks):
+            self._marked_masks = [*self._marked_masks[-1:], mask]  # layers alternate between two at most
+            real = torch.tensor(self.packing.ids, device="cpu") != PAD
+            mark_lookahead(self.stamps, mask[..., self.packing.past[0] :][..., :slots].expand(-1, -1, slots, -1), real)
 
     def _cross_step(self, index: int, layer: int, k: torch.Tensor | None, v: torch.Tensor | None) -> Step:
         """Store the encoder's keys the first time, and return a step for the decoder's queries over them."""

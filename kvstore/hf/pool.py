@@ -3,7 +3,7 @@
 import threading
 import weakref
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -145,6 +145,7 @@ class Row:
         self.pool = pool
         self.seqs: list[int] = []
         self.ids = array("i")  # one per slot of the model's batch, padding included
+        self.stamps = array("q")  # of the first slots; the others have 0. See stamps.py.
         self.length = 0  # stored tokens
         self.cross_length = 0
         self.floor = 0  # the fewest slots it can be cut to
@@ -165,12 +166,18 @@ class Row:
             return torch.empty(0, dtype=torch.int32, device="cpu")
         return torch.frombuffer(self.ids[:], dtype=torch.int32)
 
-    def shared_slots(self, ids: torch.Tensor) -> int:
-        """The length of the prefix shared with `ids`, where an unknown id matches anything."""
-        own = self.id_tensor()[: len(ids)]
-        ids = ids[: len(own)]
-        differ = ((own != ids) & (own != UNKNOWN) & (ids != UNKNOWN)).nonzero()
-        return int(differ[0]) if len(differ) else len(own)
+    def stamp_tensor(self) -> torch.Tensor:
+        """The stamp of every slot, int64 [slots]."""
+        stamps = torch.zeros(len(self.ids), dtype=torch.int64, device="cpu")
+        if self.stamps:
+            stamps[: len(self.stamps)] = torch.frombuffer(self.stamps[:], dtype=torch.int64)
+        return stamps
+
+    def append(self, ids: list[int], stamps: Sequence[int]) -> None:
+        """Record new slots. No `stamps` stands for zeros."""
+        if any(stamps):
+            self.stamps.extend([0] * (len(self.ids) - len(self.stamps)) + list(stamps))
+        self.ids.extend(ids)
 
     @uninterrupted
     def fork(self, slots: int | None = None) -> "Row":
@@ -179,7 +186,7 @@ class Row:
         if 0 < slots < self.floor:
             raise ValueError(f"the sliding layers hold nothing that is needed to go on from before token {self.floor}")
         row = Row(self.pool)
-        row.ids = self.ids[:slots]
+        row.ids, row.stamps = self.ids[:slots], self.stamps[:slots]
         row.length = self.length - (len(self.ids) - slots) + self.ids[slots:].count(PAD)
         row.cross_length, row.origin, row.adapters = self.cross_length, self.origin, self.adapters
         row.floor = min(self.floor, slots)

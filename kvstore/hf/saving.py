@@ -2,7 +2,6 @@
 
 import json
 import os
-from array import array
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +14,7 @@ from kvstore.hf.batch import Batch
 from kvstore.hf.identity import adapters_of, config_fingerprint, weights_fingerprint
 from kvstore.hf.parallel import own_file
 from kvstore.hf.pool import PAD, Pool, Row
+from kvstore.saved_history import expect_tensor
 from kvstore.saved_layers import join_layers
 
 _ENTRY = "paged_cache"
@@ -44,6 +44,7 @@ def save(batch: Batch, recurrent: list[Any], path: str | os.PathLike[str]) -> No
     with pool.lock:
         for number, row in enumerate(batch.rows):
             tensors[f"row.{number}.ids"] = row.id_tensor()
+            tensors[f"row.{number}.stamps"] = row.stamp_tensor()
             for index, (group, seq) in enumerate(zip(pool.groups, row.seqs, strict=True)):
                 for name, tensor in group.cache.export_sequence(seq).items():
                     tensors[f"row.{number}.group.{index}.{name}"] = tensor
@@ -99,7 +100,8 @@ def _load_row(
     pool: Pool, tensors: dict[str, torch.Tensor], groups: list[list[int]], number: int, fields: dict[str, Any]
 ) -> Row:
     row = Row(pool)
-    row.ids = array("i", tensors[f"row.{number}.ids"].tolist())
+    ids = expect_tensor(tensors, f"row.{number}.ids", torch.int32, (None,))
+    row.append(ids.tolist(), expect_tensor(tensors, f"row.{number}.stamps", torch.int64, (len(ids),)).tolist())
     for name in _ROW_FIELDS:
         setattr(row, name, fields[name])
     saved = [

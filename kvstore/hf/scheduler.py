@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from kvstore.errors import CacheFullError, UnsupportedModelError
+from kvstore.errors import CacheFullError, UnsupportedModelError, checked_int
 from kvstore.hf.cache import PREFILL_CHUNK_TOKENS, PROGRESS_DELAY_SECONDS, PagedCache, checked_ids
 from kvstore.hf.decoding import Decoder, make_decoder
 from kvstore.hf.identity import adapters_of, same_adapters
@@ -59,9 +59,8 @@ class Scheduler:
 
     def __init__(self, model: Any, *, chunk_tokens: int = PREFILL_CHUNK_TOKENS, max_running: int = 256) -> None:
         """A step reads at most `chunk_tokens` tokens beside its decodes, for at most `max_running` requests."""
-        for name, value in (("chunk_tokens", chunk_tokens), ("max_running", max_running)):
-            if not isinstance(value, int) or value < 1:
-                raise ValueError(f"{name} is {value!r}, but it must be an int from 1 up")
+        self._chunk_tokens = checked_int("chunk_tokens", chunk_tokens, 1)
+        self._max_running = checked_int("max_running", max_running, 1)
         self._model = patch_of(model).model
         self._cache = PagedCache(model)
         if self._model.config.is_encoder_decoder or self._cache._recurrent:
@@ -70,7 +69,7 @@ class Scheduler:
             raise UnsupportedModelError("Scheduler cannot add the virtual tokens of a prompt-learning adapter")
         self._cache._batch.packed = True
         self._pool = self._cache._batch.pool
-        self._chunk_tokens, self._max_running = chunk_tokens, max_running
+        self._block_size = self._pool.groups[0].cache.block_size
         self._waiting: deque[_Request] = deque()
         self._running: list[_Request] = []  # oldest first
         self._news: list[tuple[int, list[int], bool]] = []
@@ -152,11 +151,10 @@ class Scheduler:
         """Tokens that the layers which keep everything can hold."""
         stats = [group.cache.stats() for group in self._pool.groups if group.window is None]
         blocks = [own.used_blocks + own.free_blocks for own in stats if own.free_blocks is not None]
-        return min(blocks, default=torch.inf) * self._pool.options.block_size
+        return min(blocks, default=torch.inf) * self._block_size
 
     def _has_room(self, starting: list[tuple[_Request, int]]) -> bool:
         """Whether these requests, past their shared tokens, fit beside the running ones with a block to spare each."""
-        size = self._pool.options.block_size
         if not self._running or self._pool.options.max_tokens is None:
             return True
         wanted = [*starting, *((other, other.done) for other in self._running)]
@@ -164,7 +162,7 @@ class Scheduler:
             most = torch.inf if group.window is None else group.window + self._chunk_tokens
             tokens = sum(min(own.decoder.texts.shape[1] - done, most) for own, done in wanted)
             spare = sum(len(own.decoder.texts) for own, _ in wanted)
-            if tokens / size + spare > (group.cache.stats().free_blocks or 0):
+            if tokens / self._block_size + spare > (group.cache.stats().free_blocks or 0):
                 return False
         return True
 
@@ -190,7 +188,7 @@ class Scheduler:
 
     def _best_prefix(self, request: _Request) -> tuple[_Request | None, int]:
         """The running request whose prompt shares most whole blocks with this one's, and their tokens."""
-        size, adapters = self._pool.options.block_size, adapters_of(self._model)
+        size, adapters = self._block_size, adapters_of(self._model)
         fed = OBSERVED_QUERIES if observes(patch_of(self._model).options.sparse) else 1
         prompt = request.prompt[:-fed]
         best: tuple[_Request | None, int] = (None, 0)

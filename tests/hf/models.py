@@ -12,6 +12,7 @@ import kvstore
 
 VOCABULARY = 97
 WINDOW = 8
+IMAGE_TOKEN = 2
 # Weights this large make attention sharp, so that a key wrongly seen or missed moves the logits.
 _BASE = {
     "vocab_size": VOCABULARY,
@@ -107,6 +108,7 @@ DECODERS = {
     },
 }
 HYBRIDS = ["lfm2", "qwen3_next", "jamba", "falcon_h1"]
+_FIRST_NORMS = ("input_layernorm", "ln_1", "operator_norm")
 SEQ2SEQ = ["t5", "whisper"]
 
 
@@ -129,6 +131,31 @@ def build(family, seed=0, **settings):
         return transformers.AutoModelForSpeechSeq2Seq.from_config(config, attn_implementation="eager").eval()
     config = AutoConfig.for_model(family, **{**_BASE, **DECODERS.get(family, {}), **settings})
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def build_vision(family):
+    """A new stock model in which an image takes the place of four `IMAGE_TOKEN`s."""
+    torch.manual_seed(0)
+    text = {**_BASE, **_GROUPED}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    if family == "gemma3":
+        text |= {**DECODERS["gemma3_text"], "sliding_window": 12}
+        settings = {"mm_tokens_per_image": 4, "image_token_index": IMAGE_TOKEN}
+    elif family == "paligemma":
+        text |= {"model_type": "gemma"}
+        settings = {"projection_dim": 32, "image_token_index": IMAGE_TOKEN}
+    else:
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+        del text["head_dim"]
+        vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+        settings = {"image_token_id": IMAGE_TOKEN}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, **settings)
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    for name, weight in model.named_parameters():
+        if "projector" in name or "merger" in name:  # or every image would look alike
+            torch.nn.init.normal_(weight, std=0.5)
+    return model
 
 
 @functools.cache
@@ -171,6 +198,14 @@ def run(model, *args, max_new_tokens=6, **options):
     return model.generate(
         *args, max_new_tokens=max_new_tokens, return_dict_in_generate=True, output_logits=True, **options
     )
+
+
+def count_tokens(model):
+    """A list that grows by the tokens of each pass."""
+    counts = []
+    first_norm = next(module for name, module in model.get_decoder().named_modules() if name.endswith(_FIRST_NORMS))
+    first_norm.register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].shape[:2].numel()))
+    return counts
 
 
 def assert_close(found, expected):

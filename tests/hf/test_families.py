@@ -4,21 +4,21 @@ import copy
 
 import pytest
 import torch
-import transformers
 
 import kvstore
 from kvstore.hf import PagedCache
 from tests.hf.models import (
     DECODERS,
     HYBRIDS,
+    IMAGE_TOKEN,
     SEQ2SEQ,
     assert_close,
     assert_same_run,
     build,
+    build_vision,
     left_padded,
     patched,
     run,
-    stock,
     tokens,
     twins,
 )
@@ -60,6 +60,13 @@ def test_generate_on_a_padded_batch(family, mode):
     reference, model = twins(family)
     inputs = {**left_padded([19, 7]), **MODES[mode]}
     assert_same_run(run(model, **inputs), run(reference, **{**inputs, "prefill_chunk_size": None}))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
+def test_generate_refuses_to_continue_padding(options):
+    inputs = {"input_ids": tokens(1, 4), "attention_mask": torch.tensor([[1, 1, 1, 0]])}
+    with pytest.raises(kvstore.UnsupportedModelError, match=r"row 0 .* padding_side"):
+        run(twins("llama")[1], **inputs, **options)
 
 
 @decoders
@@ -202,16 +209,9 @@ def test_a_hybrid_refuses_to_roll_back_and_stays_usable(family):
 
 
 def test_an_image_sees_itself_both_ways_in_gemma_3():
-    text = {**stock("gemma3_text").config.to_dict(), "sliding_window": 12}
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    vision |= {"image_size": 8, "patch_size": 4}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=2
-    )
-    reference = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
-    torch.nn.init.normal_(reference.model.multi_modal_projector.mm_input_projection_weight)
+    reference = build_vision("gemma3")
     inputs = left_padded([20, 15])
-    inputs["input_ids"][:, 10:14] = 2
-    inputs |= {"token_type_ids": (inputs["input_ids"] == 2).long(), "pixel_values": torch.randn(2, 3, 8, 8)}
-    inputs |= {"suppress_tokens": [2], "num_beams": 2}
+    inputs["input_ids"][:, 10:14] = IMAGE_TOKEN
+    inputs |= {"token_type_ids": (inputs["input_ids"] == IMAGE_TOKEN).long(), "pixel_values": torch.randn(2, 3, 8, 8)}
+    inputs |= {"suppress_tokens": [IMAGE_TOKEN], "num_beams": 2}
     assert_same_run(run(kvstore.patch(copy.deepcopy(reference)), **inputs), run(reference, **inputs))

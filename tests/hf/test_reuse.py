@@ -8,20 +8,24 @@ import torch
 
 import kvstore
 from kvstore.hf import PagedCache
-from tests.hf.models import assert_close, assert_same_run, build, left_padded, patched, run, stock, tokens, twins
+from tests.hf.models import (
+    assert_close,
+    assert_same_run,
+    build,
+    count_tokens,
+    left_padded,
+    patched,
+    run,
+    stock,
+    tokens,
+    twins,
+)
 
 DOCUMENT = tokens(1, 70)
 
 
 def asked(seed, length=5):
     return torch.cat((DOCUMENT, tokens(1, length, seed=seed)), 1)
-
-
-def count_tokens(model):
-    """A list that grows by the tokens of each pass."""
-    counts = []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].numel()))
-    return counts
 
 
 @pytest.mark.parametrize(("family", "kv_dtype"), [("llama", "auto"), ("gemma2", "auto"), ("llama", "f16")])
