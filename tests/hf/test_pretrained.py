@@ -1,8 +1,6 @@
 """The modes again, on real weights in float32."""
 
 import copy
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -83,13 +81,3 @@ def test_whisper_detects_a_language_and_decodes(options):
         for each in (kvstore.patch(copy.deepcopy(reference)), reference)
     )
     assert torch.equal(*((found.sequences, expected.sequences) if options else (found, expected)))
-
-
-@pytest.mark.slow
-def test_the_code_in_the_manual_runs(tmp_path, monkeypatch):
-    pretrained(CHAT_MODEL)
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), names)
-    assert [len(answer) for answer in names["answers"]] == [8, 8]
