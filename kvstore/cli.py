@@ -92,6 +92,27 @@ def _generate(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _add_bench_options(parser: argparse.ArgumentParser) -> None:
+    def number(flag: str, least: int, default: int | None, about: str) -> None:
+        about += "" if default is None else f" (default: {default})"
+        parser.add_argument(flag, type=_at_least(least), default=default, metavar="N", help=about)
+
+    number("--heads", 1, 32, "query heads")
+    number("--kv-heads", 1, 8, "key and value heads")
+    number("--head-dim", 1, 128, "channels of a head")
+    number("--length", 0, 32_768, "tokens for decode; 0 leaves it out")
+    number("--sparse-length", 0, 131_072, "tokens for sparse decode; 0 leaves it out")
+    number("--prefill-length", 0, None, "tokens for prefill; 0 leaves it out (default: 4096, fewer on a slow CPU)")
+    number("--threads", 1, None, "default: torch's")
+    parser.add_argument("--json", action="store_true", help="print JSON, and the tables to standard error")
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    from kvstore.bench.command import run
+
+    return run(arguments)
+
+
 def _info(_: argparse.Namespace) -> int:
     for name, value in kvstore.info().items():
         print(f"{name}: {', '.join(value) if isinstance(value, list | tuple) else value}")
@@ -110,6 +131,9 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help="answer a prompt through the paged cache")
     _add_generate_options(generate)
     generate.set_defaults(run=_generate)
+    bench = commands.add_parser("bench", help="time the CPU kernels beside torch's SDPA, within about a minute")
+    _add_bench_options(bench)
+    bench.set_defaults(run=_bench)
     commands.add_parser("info", help="show the version and the back ends").set_defaults(run=_info)
     commands.add_parser("check", help="test the kernels on the CPU and on each GPU").set_defaults(run=_check)
     return parser
