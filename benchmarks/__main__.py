@@ -1,14 +1,18 @@
-"""Time kvstore's kernels beside their peers and the machine's limits, and print each target beside its figure."""
+"""Time kvstore beside its peers and the machine's limits, and print each target beside its figure."""
 
 import argparse
 import dataclasses
 import json
+import time
 from pathlib import Path
 
 import torch
+import transformers
 
-from benchmarks import dense, disk, footprint, machine, peers, plot, variants
+from benchmarks import dense, disk, footprint, model_peers, model_suites, overhead, plot, shapes, variants
+from benchmarks.peers import ggml, vllm
 from benchmarks.suite import Suite
+from kvstore.bench import machine
 
 SUITES = {
     run.__name__: run
@@ -17,8 +21,9 @@ SUITES = {
         dense.formats,
         dense.pairs,
         dense.prefill,
-        dense.shapes,
-        dense.overhead,
+        shapes.shapes,
+        overhead.overhead,
+        overhead.threads,
         variants.options,
         variants.windows,
         variants.latent,
@@ -26,6 +31,14 @@ SUITES = {
         variants.million,
         footprint.memory,
         disk.disk,
+        model_suites.model_decode,
+        model_suites.model_prefill,
+        model_suites.batch,
+        model_suites.beams,
+        model_suites.load,
+        model_suites.stream,
+        model_peers.llama_cpp,
+        model_peers.quantized_cache,
     )
 }
 
@@ -34,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="suites:\n" + "\n".join(f"  {name:<10}{run.__doc__}" for name, run in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:<17}{run.__doc__}" for name, run in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suites", nargs="*", metavar="SUITE", help="default: all of them")
@@ -51,22 +64,26 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     torch.set_num_threads(arguments.threads)
-    torch.manual_seed(0)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    setup = machine.description() | {"ggml": peers.ggml_version()}
+    versions = {"transformers": transformers.__version__, "ggml": ggml.version(), "vllm": vllm.version()}
+    setup = machine.description() | versions
     print(", ".join(f"{key}: {value}" for key, value in setup.items()))
-    if setup["ggml"] is None:
-        print("ggml-python is not installed, so its cases are left out; `make bench` builds it for this machine.")
 
     results = []
     for name in arguments.suites or SUITES:
         suite, about = Suite(name, arguments.match, arguments.rounds), SUITES[name].__doc__
         print(f"\n{name}: {about}", flush=True)
-        SUITES[name](suite)
+        torch.manual_seed(0)
+        start = time.perf_counter()
+        with torch.no_grad():
+            SUITES[name](suite)
+        print(f"  took {time.perf_counter() - start:.0f} s")
         results += [target.met for target in suite.targets]
         record = {"about": about, "machine": setup, **dataclasses.asdict(suite)}
         (arguments.out / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
-        if suite.timings:
+        if 0 < len(suite.timings) <= plot.MOST_BARS:
             hardware = f"{setup['cpu']}, {setup['cpu_isa']}, {arguments.threads} threads"
             plot.save(suite, f"{about}\n{hardware}", arguments.out / f"{name}.png")
     print(f"\n{results.count(True)} targets met, {results.count(False)} missed, {results.count(None)} not run.")

@@ -3,7 +3,6 @@
 import mmap
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -12,10 +11,11 @@ from typing import NamedTuple
 import torch
 
 import kvstore
-from benchmarks.footprint import _status_bytes
-from benchmarks.machine import MIB
-from benchmarks.suite import Suite, Timing
-from benchmarks.workload import Shape
+from benchmarks.footprint import status_bytes
+from benchmarks.suite import Suite
+from kvstore.bench.machine import MIB
+from kvstore.bench.timing import Timing
+from kvstore.bench.workload import Shape
 
 SHAPE = Shape(2**20)
 
@@ -43,7 +43,7 @@ def _drop_pages(cache: kvstore.KVCache) -> None:
 def _decode(directory: str | None, rounds: int, threads: int) -> Run:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    before = _status_bytes("RssAnon")
+    before = status_bytes("RssAnon")
     sparse = kvstore.Sparse(4096, dense_layers=0)
     cache = kvstore.KVCache(1, SHAPE.kv_heads, SHAPE.head_dim, sparse=sparse, offload=directory)
     seq, outputs = cache.new_sequence(), []
@@ -69,7 +69,7 @@ def _decode(directory: str | None, rounds: int, threads: int) -> Run:
         if directory is not None:
             _drop_pages(cache)
         times["cold"].append(step_ms())
-    anonymous = _status_bytes("RssAnon") - before
+    anonymous = status_bytes("RssAnon") - before
     return Run(outputs, times, cache.stats().used_bytes, anonymous, (_read_bytes() - read_before) / rounds)
 
 
@@ -84,8 +84,7 @@ def disk(suite: Suite) -> None:
         ("kvstore on disk, warm", on_disk.step_ms["warm"]),
         ("kvstore on disk, pages dropped", on_disk.step_ms["cold"]),
     ):
-        suite.timings.append(Timing(name, statistics.median(samples), min(samples), None))
-        print(f"  {name:<44}{statistics.median(samples):10.3f} ms  (fastest {min(samples):.3f})")
+        suite.add(Timing.of(name, samples))
     read, stored = on_disk.cold_read_bytes / MIB, on_disk.stored_bytes / MIB
     print(f"  with its pages dropped, a step reads {read:.0f} of {stored:.0f} MiB")
     if not on_disk.cold_read_bytes:

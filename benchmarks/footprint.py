@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 import kvstore
-from benchmarks.machine import MIB
 from benchmarks.suite import Suite
+from kvstore.bench.machine import MIB
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert match is not None
     return int(match[1]) * 1024
@@ -21,9 +21,9 @@ def _status_bytes(field: str) -> int:
 def _peak_bytes(work: Callable[[], object]) -> int:
     """How far resident memory rises during `work`."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     work()
-    return _status_bytes("VmHWM") - before
+    return status_bytes("VmHWM") - before
 
 
 def _feed(cache: kvstore.KVCache, layers: int, seq: int, k: torch.Tensor, steps: int) -> None:

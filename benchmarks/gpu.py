@@ -7,7 +7,6 @@ import argparse
 import functools
 import json
 import math
-import statistics
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -18,7 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import kvstore
-from benchmarks.suite import Suite, Timing
+from benchmarks.suite import Suite
+from kvstore.bench.timing import Timing
 from tests import reference
 from tests.accuracy import INTEGER_RMS_ERROR, relative_rms
 
@@ -53,11 +53,7 @@ class Workload:
         self.bf16_bytes = 2 * batch * self.k.nbytes
 
     def time(self, name: str, call: Call, error: float | None = None) -> float:
-        samples = replayed_ms(call, self.suite.rounds or 30)
-        median = statistics.median(samples)
-        self.suite.timings.append(Timing(name, median, min(samples), error))
-        print(f"  {name:<44}{median:10.3f} ms" + ("" if error is None else f"  error {error:.1e}"), flush=True)
-        return median
+        return self.suite.add(Timing.of(name, replayed_ms(call, self.suite.rounds or 30), error))
 
     def error(self, out: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> float:
         """Of the last queries of the first KV head."""

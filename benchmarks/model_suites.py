@@ -1,12 +1,9 @@
-"""Whole models, patched beside stock: decoding, continuous batching, beams, saved caches and streaming."""
+"""Whole models, patched beside stock: decoding, prefill, continuous batching, beams, saved caches and streaming."""
 
-import argparse
-import copy
-import dataclasses
-import json
 import math
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,63 +12,59 @@ import torch
 import transformers
 
 import kvstore
-from benchmarks import machine, quality
-from benchmarks.suite import Case, Suite
+from benchmarks.model import DTYPES, Steps, load_model, patched, text_ids
+from benchmarks.suite import Suite
+from kvstore.bench.timing import Case
 from kvstore.hf import PagedCache, generate_batch
+from tests.accuracy import relative_rms
 
-MODEL = quality.MODEL
-
-
-def _load(dtype: torch.dtype) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-    model.generation_config.eos_token_id = None  # every case generates equally many tokens
-    return model
+LONG_CONTEXT = 8000
+LOSSY = {"q8_0": {"kv_dtype": "q8_0"}, "rot4": {"kv_dtype": "rot4"}, "sparse 1,024": {"sparse": kvstore.Sparse(1024)}}
 
 
-def _text(tokens: int) -> torch.Tensor:
-    """[1, tokens]"""
-    return quality.text(transformers.AutoTokenizer.from_pretrained(MODEL), tokens)[None]
+def model_decode(suite: Suite) -> None:
+    """One decode step of SmolLM2-135M after 16 to 8,000 tokens. They are random, which does not change the time."""
+    for name, dtype in DTYPES.items():
+        stock = load_model(dtype)
+        config = stock.config
+        for context in (16, 512, LONG_CONTEXT):
+            size = config.num_hidden_layers, 2, 1, config.num_key_value_heads, context, config.head_dim
+            steps, label = Steps(stock, list(torch.randn(size).to(dtype)), text_ids(1)), f"{name}, {context:,} tokens"
+            cases = {f"stock {label}": steps.stock, f"kvstore {label}": steps.ours}
+            headline = (name, context) == ("bf16", LONG_CONTEXT)
+            if headline:
+                cases |= {f"kvstore {label}, {each}": partial(steps.ours, **own) for each, own in LOSSY.items()}
+            theirs, ours, *_ = suite.time(cases, rounds=41, cold=False, case_seconds=3).values()
+            suite.at_most(f"{label}: time over stock's", ours / theirs, 1)
+            if headline:
+                suite.at_least(f"{label}: tokens/s over stock's", theirs / ours, 3)
 
 
-def _decode_step(model: Any, context: int, options: dict[str, Any] | None) -> Case:
-    """One more token after `context` random ones, whose values do not change the time."""
-    weights = {id(weight): weight for weight in model.parameters()}  # shared, so that no case has luckier pages
-    model, config = copy.deepcopy(model, weights), model.config
-    cache = transformers.DynamicCache(config=config)
-    for layer in range(config.num_hidden_layers):
-        cache.update(*torch.randn(2, 1, config.num_key_value_heads, context, config.head_dim).to(model.dtype), layer)
-    if options is not None:
-        cache = PagedCache.from_dynamic(cache, kvstore.patch(model, **options))
-    token = torch.tensor([[100]])
-    model(token, cache=cache)
-    return Case([lambda: model(token, cache=cache)])
+def _prompt(model: Any, ids: torch.Tensor, stock: Any) -> Case:
+    def logits(of: Any) -> torch.Tensor:
+        return of(ids, use_cache=True, logits_to_keep=1).logits
+
+    error = None if model is stock else relative_rms(logits(model), logits(stock).double())
+    return Case([partial(logits, model)], error)
 
 
-def decode(suite: Suite) -> None:
-    """One decode step of SmolLM2-135M in bf16, after 8,000 tokens and after 16."""
-    model = _load(torch.bfloat16)
-    settings: dict[str, dict[str, Any] | None] = {"stock": None, "kvstore": {}, "kvstore q8_0": {"kv_dtype": "q8_0"}}
-    more = {"kvstore rot4": {"kv_dtype": "rot4"}, "kvstore sparse 1,024": {"sparse": kvstore.Sparse(1024)}}
-    for context, cases in ((8000, settings | more), (16, settings)):
-        builders = {
-            f"{name}, {context:,} tokens": lambda options=options, context=context: _decode_step(
-                model, context, options
-            )
-            for name, options in cases.items()
-        }
-        stock, ours, *_ = suite.time(builders, rounds=41, cold=False).values()
-        if context == 16:
-            suite.at_most("time over stock's at 16 tokens", ours / stock, 1.1)
-        else:
-            suite.at_least("tokens/s over stock's at 8,000 tokens", stock / ours, 3)
+def model_prefill(suite: Suite) -> None:
+    """SmolLM2-135M in float32 reading a prompt of 16 to 1,024 tokens into a new cache."""
+    stock = load_model(torch.float32)
+    models = {"stock": stock, "kvstore": patched(stock)}
+    for tokens in (16, 256, 1024):
+        ids = text_ids(tokens)
+        cases = {f"{name}, {tokens:,} tokens": partial(_prompt, model, ids, stock) for name, model in models.items()}
+        theirs, ours = suite.time(cases, cold=False, case_seconds=5).values()
+        suite.at_most(f"{tokens:,} tokens: time over stock's", ours / theirs, 1)
 
 
 def batch(suite: Suite) -> None:
     """32 prompts of 8 to 256 tokens, 32 new tokens each, in float32."""
-    stock, new_tokens = _load(torch.float32), 32
-    model = kvstore.patch(copy.deepcopy(stock))
+    stock, new_tokens = load_model(torch.float32), 32
+    model = patched(stock)
     lengths = torch.logspace(3, 8, 32, base=2).round().long()[torch.randperm(32)]
-    prompts = [part.tolist() for part in _text(int(lengths.sum()))[0].split(lengths.tolist())]
+    prompts = [part.tolist() for part in text_ids(int(lengths.sum()))[0].split(lengths.tolist())]
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True, padding_side="left")
     mask = torch.arange(ids.shape[1]) >= ids.shape[1] - lengths[:, None]
     answers: dict[str, list[list[int]]] = {}
@@ -105,12 +98,12 @@ def beams(suite: Suite) -> None:
     """Peak cache bytes of four beams and of one, over 4,096 tokens and 32 new ones."""
     peaks: list[int] = []
     model = kvstore.patch(
-        _load(torch.float32), on_attend=lambda cache, *_, **__: peaks.append(cache.stats().used_bytes)
+        load_model(torch.float32), on_attend=lambda cache, *_, **__: peaks.append(cache.stats().used_bytes)
     )
     most = {}
     for count in (1, 4):
         peaks.clear()
-        model.generate(_text(4096), max_new_tokens=32, num_beams=count)
+        model.generate(text_ids(4096), max_new_tokens=32, num_beams=count)
         most[count] = max(peaks)
         print(f"  {count} beams: {most[count] / 1e6:.1f} MB")
     suite.at_most("four beams' bytes over one's", most[4] / most[1], 1.2)
@@ -118,7 +111,7 @@ def beams(suite: Suite) -> None:
 
 def load(suite: Suite) -> None:
     """Loading 8,000 saved tokens beside prefilling them, in float32. The file is in the page cache."""
-    model, text = kvstore.patch(_load(torch.float32)), _text(8008)
+    model, text = kvstore.patch(load_model(torch.float32)), text_ids(8008)
     caches = {}
 
     def prefill() -> None:
@@ -138,10 +131,10 @@ def load(suite: Suite) -> None:
 
 def stream(suite: Suite) -> None:
     """Streaming through 4 times the trained length, beside stock passes over each of the last windows afresh."""
-    stock, streaming = _load(torch.float32), kvstore.Streaming()
-    model = kvstore.patch(copy.deepcopy(stock), streaming=streaming)
+    stock, streaming = load_model(torch.float32), kvstore.Streaming()
+    model = patched(stock, streaming=streaming)
     total, scored, stride = 4 * stock.config.max_position_embeddings, 512, 16
-    text, cache = _text(total + 1), PagedCache(model)
+    text, cache = text_ids(total + 1), PagedCache(model)
     assert text.shape[1] == total + 1
     used, start = [], time.perf_counter()
     for stop in (*range(total // 8, total, total // 8), total - scored):
@@ -157,32 +150,3 @@ def stream(suite: Suite) -> None:
     print(f"  perplexity of the last {scored} tokens: {ours:.3f} streamed, {theirs:.3f} afresh")
     suite.at_most("cache bytes at the end over those after an eighth", used[-1] / used[0], 1)
     suite.at_most("perplexity over that of fresh windows", ours / theirs, 1.05)
-
-
-SUITES = {run.__name__: run for run in (decode, batch, beams, load, stream)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.model_suites", description=__doc__)
-    parser.add_argument("suites", nargs="+", choices=list(SUITES))
-    parser.add_argument("--threads", type=int, default=2, help="the targets are stated for 2, the default")
-    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"), help="for JSON")
-    arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    setup = machine.description() | {"transformers": transformers.__version__}
-    print(", ".join(f"{key}: {value}" for key, value in setup.items()))
-    for name in arguments.suites:
-        suite, about = Suite(f"model_{name}"), SUITES[name].__doc__
-        print(f"\n{name}: {about}", flush=True)
-        torch.manual_seed(0)
-        with torch.no_grad():
-            SUITES[name](suite)
-        record = {"about": about, "machine": setup, **dataclasses.asdict(suite)}
-        (arguments.out / f"{suite.name}.json").write_text(json.dumps(record, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -4,14 +4,16 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.limit import ARITHMETIC
 from benchmarks.suite import Suite
 
 COLORS = {"kvstore": "#1b6ca8", "read": "#444444"}
 PEER_COLOR = "#b5b5b5"
+MOST_BARS = 100  # more are easier to read as a table
 
 
 def save(suite: Suite, title: str, path: Path) -> None:
-    timings = [timing for timing in suite.timings if timing.name != "f32 matrix product"]
+    timings = [timing for timing in suite.timings if timing.name != ARITHMETIC]
     figure = Figure(figsize=(8, 1.3 + 0.28 * len(timings)), layout="constrained")
     axes = figure.subplots()
     colors = [COLORS.get(timing.name.split()[0], PEER_COLOR) for timing in timings]

@@ -1,29 +1,20 @@
-"""Times cases in turn with one another, and holds the figures beside their targets."""
+"""Holds a suite's timings, its figures beside their targets, and the peers that are absent."""
 
 import math
+import operator
 import re
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from benchmarks import machine
+from kvstore.bench.timing import Case, Timing, measure
+
+RELATIONS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge, ">": operator.gt}
+
+Builders = dict[str, Callable[[], Case]]
 
 
-@dataclass
-class Case:
-    """Calls that do the same work on different memory. Its time is their mean."""
-
-    calls: Sequence[Callable[[], object]]
-    error: float | None = None  # Relative RMS, against float64 attention over the values that the case stores.
-
-
-@dataclass
-class Timing:
-    name: str
-    median_ms: float
-    min_ms: float
-    error: float | None
+class AbsentError(Exception):
+    """A peer cannot run here, for the reason in the message."""
 
 
 @dataclass
@@ -42,44 +33,55 @@ class Suite:
     rounds: int | None = None
     timings: list[Timing] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
+    absent: dict[str, str] = field(default_factory=dict)  # the reason for each such case
 
     def time(
-        self, builders: dict[str, Callable[[], Case | None]], rounds: int = 21, cold: bool = True
+        self, builders: Builders, rounds: int = 21, *, cold: bool = True, case_seconds: float = 10, show: bool = True
     ) -> dict[str, float]:
-        """Return each case's median in ms, or NaN if it did not run. Each round runs every case once.
+        """Return each case's median in ms, or NaN if it did not run. The options are those of `measure`."""
+        cases = {}
+        for name in filter(self.wants, builders):
+            try:
+                cases[name] = builders[name]()
+            except AbsentError as error:
+                self.note_absent(name, error)
+        timings = measure(cases, range(self.rounds or rounds), cold=cold, case_seconds=case_seconds)
+        return dict.fromkeys(builders, math.nan) | {timing.name: self.add(timing, show) for timing in timings}
 
-        With `cold`, the CPU's caches are flushed before each case, so its data comes from memory.
-        """
-        built = {name: build() for name, build in builders.items() if re.search(self.match, name)}
-        cases = {name: case for name, case in built.items() if case is not None}
-        samples: dict[str, list[float]] = {name: [] for name in cases}
-        for _ in range(self.rounds or rounds):
-            for name, case in cases.items():
-                if cold:
-                    machine.evict_caches()
-                start = time.perf_counter()
-                for call in case.calls:
-                    call()
-                samples[name].append((time.perf_counter() - start) * 1e3 / len(case.calls))
+    def wants(self, name: str) -> bool:
+        return re.search(self.match, name) is not None
 
-        medians = dict.fromkeys(builders, math.nan) | {name: statistics.median(ms) for name, ms in samples.items()}
-        for name, case in cases.items():
-            self.timings.append(Timing(name, medians[name], min(samples[name]), case.error))
-            error = "" if case.error is None else f"  error {case.error:.1e}"
-            print(f"  {name:<44}{medians[name]:10.3f} ms  (fastest {min(samples[name]):.3f}){error}", flush=True)
-        return medians
+    def add(self, timing: Timing, show: bool = True) -> float:
+        """Keep a timing, and return its median."""
+        self.timings.append(timing)
+        if show:
+            error = "" if timing.error is None else f"  error {timing.error:.1e}"
+            print(f"  {timing.name:<52}{timing.median_ms:10.3f} ms  (fastest {timing.min_ms:.3f}){error}", flush=True)
+        return timing.median_ms
+
+    def note_absent(self, name: str, error: AbsentError) -> None:
+        if str(error) not in self.absent.values():
+            print(f"  absent: {error}", flush=True)
+        self.absent[name] = str(error)
 
     def at_most(self, name: str, value: float, bound: float) -> None:
-        self._record(name, value, "<=", bound, value <= bound)
+        self.judge(name, value, "<=", bound)
 
     def at_least(self, name: str, value: float, bound: float) -> None:
-        self._record(name, value, ">=", bound, value >= bound)
+        self.judge(name, value, ">=", bound)
 
-    def _record(self, name: str, value: float, relation: str, bound: float, met: bool) -> None:
+    def judge(self, name: str, value: float, relation: str, bound: float) -> None:
         if math.isnan(value):
             self.targets.append(Target(name, None, relation, bound, None))
             if not self.match:
                 print(f"  not run {name}")
         else:
+            met = RELATIONS[relation](value, bound)
             self.targets.append(Target(name, value, relation, bound, met))
-            print(f"  {'met' if met else 'MISSED':<8}{name}: {value:.4g} (target {relation} {bound:g})", flush=True)
+            print(f"  {'met' if met else 'MISSED':<8}{name}: {value:.4g} (target {relation} {bound:.4g})", flush=True)
+
+
+def fastest(ms: dict[str, float], prefix: str) -> float:
+    """The least time among the cases whose name begins so, or NaN if none of them ran."""
+    times = (each for name, each in ms.items() if name.startswith(prefix) and not math.isnan(each))
+    return min(times, default=math.nan)

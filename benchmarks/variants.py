@@ -5,10 +5,13 @@ from functools import partial
 import torch
 
 import kvstore
-from benchmarks import machine
+from benchmarks import limit
+from benchmarks.asserted import Asserted
 from benchmarks.dense import DECODE
-from benchmarks.suite import Case, Suite
-from benchmarks.workload import Filled, Shape, copies_beyond_l3, matmul, read
+from benchmarks.limit import ARITHMETIC, READ
+from benchmarks.suite import Suite
+from kvstore.bench.timing import Case
+from kvstore.bench.workload import Filled, Shape, arithmetic, copies_beyond_l3, joined
 
 LONG = Shape(131_072)
 SHORT = Shape(1024)
@@ -19,18 +22,18 @@ FLASH_PAGE = 256
 
 def _drop_in(filled: Filled, paged: bool) -> Case:
     """On ordinary tensors in flash-attn's layout, as an engine would have them."""
-    q, (k, v), table = filled.q[None], (x[None] for x in filled.shape.tokens()), None
+    q, (k, v), table = filled.q[None], (x[None] for x in joined(filled.shape.chunks())), None
     if paged:
         k, v = (x[0].unflatten(0, (-1, FLASH_PAGE)) for x in (k, v))
         table = torch.arange(len(k), dtype=torch.int32)[None]
     lengths = torch.tensor([filled.shape.length], dtype=torch.int32)
     call = partial(kvstore.flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths, block_table=table, causal=True)
-    return Case([call], filled.shape.error(call()[0], filled.q, *filled.stored))
+    return Case([call], filled.shape.error(call()[0]))
 
 
 def options(suite: Suite) -> None:
     """Score modifiers and the flash-attn drop-in, in bf16 decode at 32,768 tokens."""
-    filled = Filled(DECODE)
+    filled = Asserted(DECODE)
     t5 = kvstore.RelativeBias(torch.arange(128, dtype=torch.int32) // 4, torch.randn(32, DECODE.heads))
     modifiers = {
         "softcap": {"softcap": 30.0},
@@ -49,11 +52,11 @@ def options(suite: Suite) -> None:
 def windows(suite: Suite) -> None:
     """1,024 keys of at least 131,072, as a window and scattered, against a sequence of 1,024."""
     copies = copies_beyond_l3(SHORT.bf16_bytes)
-    filled = Filled(Shape(LONG.length + copies * SHORT.length))
+    filled = Asserted(Shape(LONG.length + copies * SHORT.length))
     cache, (seq,), q = filled.cache, filled.seqs, filled.q
 
     def dense() -> Case:
-        short = Filled(Shape(SHORT.length, batch=copies), layers=1)
+        short = Asserted(Shape(SHORT.length, batch=copies), layers=1)
         calls = [partial(short.cache.attend, 0, short.cache.view([each], [1]), q) for each in short.seqs]
         return Case(calls, short.checked_error())
 
@@ -76,10 +79,10 @@ def windows(suite: Suite) -> None:
 
 def latent(suite: Suite) -> None:
     """Latent decode at 8,192 tokens, 128 heads on one of 576."""
-    filled = Filled(LATENT, v_head_dim=LATENT_VALUES, v_from_k=True)
-    ms = suite.time({"kvstore latent": filled.case, "f32 matrix product": matmul}, rounds=9)
-    rate = 2 * LATENT.length * LATENT.heads * (LATENT.head_dim + LATENT_VALUES) / ms["kvstore latent"]
-    suite.at_least("share of the f32 matrix-product rate", rate * ms["f32 matrix product"] / machine.MATMUL_FLOPS, 0.5)
+    filled = Asserted(LATENT, v_head_dim=LATENT_VALUES, v_from_k=True)
+    flops = 2 * LATENT.length * LATENT.heads * (LATENT.head_dim + LATENT_VALUES)
+    ms = suite.time({"kvstore latent": filled.case, ARITHMETIC: partial(arithmetic, flops)}, rounds=9)
+    suite.at_least("share of the f32 matrix-product rate", ms[ARITHMETIC] / ms["kvstore latent"], 0.5)
 
 
 def _append(filled: Filled) -> Case:
@@ -90,7 +93,7 @@ def _append(filled: Filled) -> Case:
 
 def _retrieval(suite: Suite, shape: Shape, least_speed: float, **more_cases: partial[Case]) -> dict[str, float]:
     sparse = kvstore.Sparse(4096, dense_layers=0)
-    filled = Filled(shape, sparse=sparse)
+    filled = Asserted(shape, sparse=sparse)
     cases = {
         "kvstore dense": partial(filled.case, sparse=False),
         "kvstore sparse": partial(filled.case, sparse=sparse),
@@ -99,7 +102,7 @@ def _retrieval(suite: Suite, shape: Shape, least_speed: float, **more_cases: par
     ms = suite.time(cases | more_cases, rounds=15)
     suite.at_least("sparse speed over dense", ms["kvstore dense"] / ms["kvstore sparse"], least_speed)
 
-    short = Filled(Shape(8192), layers=1, sparse=sparse)
+    short = Asserted(Shape(8192), layers=1, sparse=sparse)
     appends = {"kvstore append at 8,192": partial(_append, short), "kvstore append here": partial(_append, filled)}
     append_ms = suite.time(appends, cold=False)
     # The cost must not grow with the length; the bound leaves room for timing noise alone.
@@ -111,8 +114,8 @@ def _retrieval(suite: Suite, shape: Shape, least_speed: float, **more_cases: par
 
 def sparse(suite: Suite) -> None:
     """Retrieval with a budget of 4,096 at 131,072 tokens, selection included."""
-    ms = _retrieval(suite, LONG, 7, **{"read the bf16 cache": partial(read, LONG.bf16_bytes)})
-    suite.at_least("sparse speed over reading the cache", ms["read the bf16 cache"] / ms["kvstore sparse"], 6)
+    ms = _retrieval(suite, LONG, 7, **{READ: partial(limit.read, LONG.bf16_bytes)})
+    suite.at_most("sparse time over reading the bf16 cache", ms["kvstore sparse"] / ms[READ], 1 / 6)
 
 
 def million(suite: Suite) -> None:
