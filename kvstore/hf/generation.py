@@ -33,9 +33,11 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any)
             cache._batch.repeated = 0
 
 
-def _mask_of(patch: Patch, model_kwargs: dict[str, Any]) -> torch.Tensor | None:
+def _mask_of(patch: Patch, model_kwargs: dict[str, Any], config: Any) -> torch.Tensor | None:
     """The decoder's mask. Its last slot must be a token, since nothing attends for padding."""
     mask = model_kwargs.get("decoder_attention_mask" if patch.model.config.is_encoder_decoder else "attention_mask")
+    if config.is_assistant:  # a generated token may look like padding to it, and its drafts are only guesses
+        return mask
     if mask is not None and mask.ndim == 2 and len(padded := (mask[:, -1] == 0).nonzero()):
         raise UnsupportedModelError(
             f"row {int(padded[0])} of the prompt ends in padding, so generate would continue the padding and not the"
@@ -55,7 +57,7 @@ def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], 
     """Make the call's cache a paged one that holds nothing but a prefix of the prompt."""
     if config.use_cache is False:
         raise ValueError("use_cache is False, so generate would feed the cache every token again: pass no cache")
-    mask, seq2seq = _mask_of(patch, model_kwargs), patch.model.config.is_encoder_decoder
+    mask, seq2seq = _mask_of(patch, model_kwargs, config), patch.model.config.is_encoder_decoder
     cache = adopt(model_kwargs["cache"], patch.model)
     ids = input_ids.cpu()
     if not seq2seq and model_kwargs.get("inputs_embeds") is not None and not config.is_assistant:
@@ -85,7 +87,7 @@ def prefill(
 ) -> Any:
     """Read each prompt once, however many beams or samples start from it."""
     if model_kwargs.get("cache") is None:
-        _mask_of(patch, model_kwargs)
+        _mask_of(patch, model_kwargs, generation_config)
         return stock(input_ids, generation_config, model_kwargs, **kwargs)
     copies = max(generation_config.num_beams, generation_config.num_return_sequences)
     others = [value for name, value in model_kwargs.items() if name not in (*_PER_ROW, "cache")]

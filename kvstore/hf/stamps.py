@@ -63,8 +63,10 @@ def stamps_of(model: Any, inputs: Mapping[str, Any], ids: torch.Tensor, rows: Se
     if (positions := inputs.get("position_ids")) is None:
         positions = torch.arange(count, device="cpu") + (len(rows[0].ids) if rows else 0)
     usual = real.cumsum(dim=1) + ids.new_tensor([row.length - 1 for row in rows] or [-1])[:, None]
-    shifts = (positions[..., -count:].cpu() - usual).reshape(-1, *ids.shape)  # some models have several axes
-    add("position", shifts.permute(1, 2, 0), real & shifts.any(dim=0))
+    # Multimodal models rotate by three axes. They pass one for all three, the three, or those after one for the mask.
+    shifts = (positions[..., -count:].cpu() - usual).reshape(-1, *ids.shape)[-3:]
+    if (moved := real & shifts.any(dim=0)).any():
+        add("position", (shifts.expand(3, -1, -1) if len(shifts) == 1 else shifts).permute(1, 2, 0), moved)
     for name in TOKEN_TYPES:
         if (types := inputs.get(name)) is not None:
             types = torch.atleast_2d(types)[:, -count:].cpu().long()
@@ -92,15 +94,17 @@ class Prompt:
     ids: torch.Tensor  # [rows, slots]
     stamps: torch.Tensor | None = None  # [rows, slots]; None where ids tell everything
     complete: bool = True  # False if it may rely on a cache for images that did not come with it
+    placed_by_images: bool = False  # the position of a token depends on the sizes of the images before it
 
     @classmethod
     def of(cls, model: Any, ids: torch.Tensor, inputs: Mapping[str, Any]) -> "Prompt":
         stamps = stamps_of(model, inputs, ids)
         media, encoded = stamps == MEDIA, _encoded_slots(inputs)
+        placed_by_images = getattr(inputs.get("position_ids"), "ndim", 0) == 3
         if 0 < encoded < media.sum():  # a later turn of a chat, which brings only its new images
             earlier = media & (media.flip(1).cumsum(dim=1).flip(1) > encoded // len(ids))
-            return cls(model, ids, stamps.masked_fill(earlier, 0), complete=False)
-        return cls(model, ids, stamps, complete=bool(media.any() or (ids == UNKNOWN).any()))
+            return cls(model, ids, stamps.masked_fill(earlier, 0), False, placed_by_images)
+        return cls(model, ids, stamps, bool(media.any() or (ids == UNKNOWN).any()), placed_by_images)
 
     def compare(self, number: int, row: Row) -> tuple[int, int]:
         """How many slots text `number` shares with `row`, and how many of the row's it cannot do without."""
@@ -116,6 +120,10 @@ class Prompt:
         needed = shared - _first(relied_on[:shared].flip(0))
         if needed:  # tokens of one image see each other, so it stands or falls as a whole
             needed += _first(~relied_on[needed:])
+            # Without the images such a model places the rest as in its last call, which may have had others.
+            checkable = self.placed_by_images and own[needed - 1] == MEDIA and needed < len(ids)
+            if checkable and own[needed] != stamps[needed]:
+                return 0, needed
 
         ids, own_ids, own, stamps = ids[:shared], own_ids[:shared], own[:shared], stamps[:shared]
         trusted = relied_on[:shared].clone()

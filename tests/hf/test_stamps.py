@@ -128,6 +128,15 @@ def test_a_prompt_without_its_image_relies_on_the_cache_or_is_refused(family, vi
     assert cache.token_ids == held
 
 
+@pytest.mark.parametrize("family", ["qwen2_vl"])
+def test_a_prompt_without_its_image_is_refused_once_the_model_has_forgotten_the_images_size(family, vision):
+    model = vision[1]
+    cache = run(model, **with_images(family, about_an_image(1), 1)).cache
+    run(model, **with_images(family, TEXT))
+    with pytest.raises(ValueError, match="pass them all again"):
+        run(model, **with_images(family, about_an_image(2)), cache=cache)
+
+
 @pytest.mark.parametrize("family", ["paligemma"])
 def test_an_image_that_has_seen_its_question_serves_no_other(family, vision):
     cache = run(vision[1], **with_images(family, about_an_image(1), 1)).cache
