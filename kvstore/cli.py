@@ -11,6 +11,8 @@ from kvstore.errors import CacheFullError, CorruptFileError, UnsupportedModelErr
 from kvstore.prompt_file import read_prompt
 
 _EXPECTED = (OSError, ValueError, ImportError, CacheFullError, CorruptFileError, UnsupportedModelError)
+_LEAST_TEMPERATURE = 1e-6  # dividing logits by much less overflows
+_SEEDS = 2**64
 _INTERRUPTED = 130  # as a shell reports SIGINT
 
 
@@ -69,8 +71,10 @@ def _generate(arguments: argparse.Namespace) -> int:
         raise ValueError("--report-recall needs --sparse-budget")
     if arguments.encoding and arguments.prompt_file is None:
         raise ValueError("--encoding needs --prompt-file")
-    if not arguments.temperature >= 0:
-        raise ValueError(f"--temperature is {arguments.temperature}, but it must be at least 0")
+    if not (arguments.temperature == 0 or arguments.temperature >= _LEAST_TEMPERATURE):
+        raise ValueError(f"--temperature is {arguments.temperature}, but it must be 0 or at least {_LEAST_TEMPERATURE}")
+    if (arguments.seed or 0) >= _SEEDS:
+        raise ValueError(f"--seed is {arguments.seed}, but it must be below 2^64")
     text = arguments.prompt if arguments.prompt_file is None else read_prompt(arguments.prompt_file, arguments.encoding)
     if not text.strip():
         raise ValueError(f"{arguments.prompt_file or 'the prompt'} is empty")

@@ -1,6 +1,5 @@
 """`kvstore bench` at small sizes, and the timing and checking that the benchmarks share with it."""
 
-import itertools
 import json
 import subprocess
 import sys
@@ -114,7 +113,8 @@ def test_cases_take_turns_until_each_has_had_its_time(monkeypatch):
     assert (a.median_ms, a.rounds, b.median_ms, b.rounds) == (250, 3, 4000, 2)
 
 
-@pytest.mark.parametrize(("queries", "batch"), list(itertools.product((1, 40), (1, 3))))
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("batch", [1, 3])
 def test_errors_are_taken_against_the_reference(monkeypatch, queries, batch):
     monkeypatch.setattr(workload, "CHUNK_TOKENS", 16)
     shape = Shape(50, queries, heads=6, kv_heads=2, head_dim=8, batch=batch)

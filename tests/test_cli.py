@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import shutil
 import subprocess
 import sys
 
@@ -135,6 +136,10 @@ def test_an_answer_ends_at_the_models_last_position(generate):
         (["--prompt", "x", "--stream-window", "700"], "the model takes 700"),
         (["--prompt", "x", "--device", "gpu"], "--device"),
         (["--prompt", "x", "--temperature", "-1"], "--temperature"),
+        (["--prompt", "x", "--temperature", "1e-300"], "--temperature"),
+        (["--prompt", "x", "--seed", 2**64], "--seed"),
+        (["--prompt", "x", "--model", "my model"], "cannot load the model 'my model'"),
+        (["--prompt", "x" * 700, "--raw"], "has 700 tokens, but the model takes 700"),
         (["--prompt", "x", "--save-cache", "missing/a.kv"], "--save-cache"),
         (["--prompt", "x", "--load-cache", "missing.kv"], "missing.kv: No such file"),
         (["--prompt", "x", "--load-cache", __file__], "test_cli.py"),
@@ -147,9 +152,35 @@ def test_a_mistake_gets_one_line(generate, monkeypatch, tmp_path, arguments, mes
     assert err.startswith("kvstore: error: ") and message in err
 
 
-def test_damaged_weights_get_one_line(generate, tmp_path):
-    (save_model(tmp_path) / "model.safetensors").write_bytes(b"\0" * 64)
-    assert "cannot load the weights" in generate("--prompt", "x", model=tmp_path, status=1)[1]
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        ("model.safetensors", None, "cannot load the weights"),
+        ("model.safetensors", lambda data: data[:64], "cannot load the weights"),
+        ("config.json", lambda data: re.sub(rb'(?<="num_hidden_layers": )\d+', b"9", data), "are missing, such as"),
+        ("config.json", lambda data: re.sub(rb'(?<="hidden_size": )\d+', b'"wide"', data), "hidden_size"),
+        ("tokenizer.json", None, "cannot load the tokenizer"),
+        ("tokenizer.json", lambda _: b"{}", "cannot load the tokenizer"),
+        ("tokenizer.json", lambda data: data[:64], "cannot load the tokenizer"),
+        ("chat_template.jinja", lambda _: b"{{ raise_exception('no system message') }}", "no system message"),
+        ("chat_template.jinja", lambda _: b"Model:", "no place for the prompt"),
+    ],
+)
+def test_a_damaged_model_gets_one_line(generate, folder, tmp_path, name, edit, message):
+    path = shutil.copytree(folder, tmp_path / "model") / name
+    if edit is None:
+        path.unlink()
+    else:
+        path.write_bytes(edit(path.read_bytes()))
+    out, err = generate("--prompt", "x", model=path.parent, status=1)
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize("data", [b"", codecs.BOM_UTF8 + b"\r\n", codecs.BOM_UTF16_LE])
+def test_a_prompt_file_without_text_is_called_empty(generate, tmp_path, data):
+    (path := tmp_path / "prompt.txt").write_bytes(data)
+    assert generate("--prompt-file", path, status=1)[1] == f"kvstore: error: {path} is empty\n"
 
 
 def test_ctrl_c_ends_without_a_traceback(generate, monkeypatch):

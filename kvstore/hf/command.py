@@ -1,15 +1,16 @@
 """`kvstore generate`: one prompt through a patched model, with its speeds."""
 
 import argparse
+import contextlib
 import os
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 
 import kvstore
 from kvstore.hf.cache import PagedCache
@@ -56,15 +57,23 @@ class _RecallMeter:
                 print(f"{key:5}  {heads.mean():11.3f}  {heads.min():10.3f}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def _reading_files(failure: str) -> Iterator[None]:
+    """transformers meets a model's damaged files with exceptions of any type, and of many lines."""
+    try:
+        yield
+    except Exception as error:
+        reason = " ".join(str(error).strip().splitlines()[:2]) or type(error).__name__
+        raise ValueError(f"{failure}: {f'it lacks {reason}' if isinstance(error, KeyError) else reason}") from error
+
+
 def _load_config(name: str) -> Any:
     if os.path.exists(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise ValueError(f"{name} is not a model: it must be a folder with a config.json")
     if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise ValueError(f"the model folder {name} does not exist")
-    try:
+    with _reading_files(f"cannot load the model {name!r}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load the model {name}: {str(error).strip().splitlines()[0]}") from error
     if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{name} is a {config.model_type} model, but this command runs decoder-only language models")
     return config
@@ -89,8 +98,11 @@ def _split_prompt(tokenizer: Any, text: str, raw: bool, saved: list[int]) -> tup
     chat = not raw and tokenizer.chat_template is not None
     if chat:
         messages = [{"role": "user", "content": _CONTENT}]
-        template = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        head, _, tail = template.partition(_CONTENT)
+        with _reading_files("the model's chat template fails, and --raw leaves it out"):
+            template = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        head, found, tail = template.partition(_CONTENT)
+        if not found:
+            raise ValueError("the model's chat template has no place for the prompt, and --raw leaves it out")
 
     def encode(part: str, first: bool = False) -> list[int]:
         return list(tokenizer(part, add_special_tokens=first and not chat, verbose=False).input_ids)
@@ -123,12 +135,13 @@ def _load_model(arguments: argparse.Namespace, meter: _RecallMeter) -> Any:
     budget, window = arguments.sparse_budget, arguments.stream_window
     sparse = None if budget is None else kvstore.Sparse(budget)
     device = _device(arguments.device)
-    try:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            arguments.model, dtype=arguments.dtype, trust_remote_code=False
+    with _reading_files(failure := f"cannot load the weights of {arguments.model}"):
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            arguments.model, dtype=arguments.dtype, trust_remote_code=False, output_loading_info=True
         )
-    except (SafetensorError, RuntimeError) as error:
-        raise ValueError(f"cannot load the weights of {arguments.model}: {error}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise ValueError(f"{failure}: {len(missing)} are missing, such as {missing[0]}")
     model.generation_config.cache_implementation = None
     return patch(
         model.to(device),
@@ -146,7 +159,8 @@ def run(arguments: argparse.Namespace, text: str) -> None:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     config = _load_config(arguments.model)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
+    with _reading_files(f"cannot load the tokenizer of {arguments.model}"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
     body, ending = _split_prompt(tokenizer, text, arguments.raw, [])
     if not body:
         raise ValueError(f"the tokenizer of {arguments.model} made no tokens of the prompt: are its files there?")
