@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 from typing_extensions import Unpack
 
-from . import _C, saved_sequence
+from . import saved_sequence
 from .files import FilePath, read_file, write_file
 from .history import Importance
 from .ops import call
@@ -186,12 +186,11 @@ class KVCache(PagedStore):
         if not sequence.length:
             return
         self._sequences.unshare(sequence, 0, sequence.length)
-        summaries = self._pool.parts[layer][-1]
-        blocks = torch.tensor(sequence.blocks, device=summaries.device)
-        firsts = torch.arange(0, sequence.length, self.block_size, device=summaries.device)
-        summaries.view(torch.int32)[blocks, :, 0] = (sequence.length - firsts).clamp(max=self.block_size).int()[:, None]
-        stored = summaries[..., _C.SUMMARY_COUNT_BYTES :].view(torch.float32).unflatten(2, (shape[1], -1))
-        stored[blocks, :, :, : self.head_dim] = values.detach().to(stored).transpose(1, 2)
+        counts, anchors = self._pool.anchor_views(layer, self.head_dim)
+        blocks = torch.tensor(sequence.blocks, device=self.device)
+        firsts = torch.arange(0, sequence.length, self.block_size, device=self.device)
+        counts[blocks] = (sequence.length - firsts).clamp(max=self.block_size).int()[:, None]
+        anchors[blocks] = values.detach().to(anchors).transpose(1, 2)
         self._require_retrieval("set_anchors").histories[sequence.id].anchored_layers |= {layer}
 
     def save(self, path: FilePath, seq: int) -> None:

@@ -9,6 +9,7 @@ from . import _C
 FLOAT_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 FORMATS = (*FLOAT_DTYPES, "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "rot4")
 LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+GROUP_CHANNELS = 32  # channels that share a scale
 HEADER_TOKENS = 32  # tokens that share a header
 
 FormatName = str | torch.dtype

@@ -10,6 +10,7 @@ import torch
 
 from .errors import CacheFullError
 
+HOST = torch.device("cpu")
 HUGE_PAGE_BYTES = 2 << 20
 # Python names this flag only from 3.13 on.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)

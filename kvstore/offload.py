@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from .cache import KVCache
-
-HOST = torch.device("cpu")
+from .memory import HOST
 
 
 def moved(value: Any, device: torch.device) -> Any:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from .formats import HEADER_TOKENS, Layout
+from . import _C
+from .formats import GROUP_CHANNELS, HEADER_TOKENS, Layout
 from .memory import HostMemory, Memory
 
 if TYPE_CHECKING:
@@ -101,6 +102,12 @@ class Pool:
             tensors[1] if len(self.layouts) == 2 else None,
             tensors[-1] if len(tensors) > len(self.layouts) else None,
         )
+
+    def anchor_views(self, layer: int, head_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """A block selector's key counts [blocks, kv_heads] and anchors [blocks, kv_heads, anchors, head_dim]."""
+        summaries, padded = self.parts[layer][-1], -(-head_dim // GROUP_CHANNELS) * GROUP_CHANNELS
+        anchors = summaries[..., _C.SUMMARY_COUNT_BYTES :].view(torch.float32).unflatten(2, (-1, padded))
+        return summaries.view(torch.int32)[..., 0], anchors[..., :head_dim]
 
     def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
         for layer in self.parts:

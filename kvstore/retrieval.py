@@ -152,11 +152,8 @@ class Retrieval:
     def _follow(self, request: Request, leader: int, importance: torch.Tensor | None, remember: bool) -> torch.Tensor:
         """Return what layer `leader` retrieved in this step. Where that does not apply, this layer chooses."""
         step, made = request.step, request.step._choice
-        if made is None or (made.layer, made.sparse, made.keys.shape[1]) != (
-            leader,
-            request.sparse,
-            self._lists(request),
-        ):
+        wanted = leader, request.sparse, self._lists(request)
+        if made is None or (made.layer, made.sparse, made.keys.shape[1]) != wanted:
             return self._retrieve(request, importance, remember)
         holds = [then == now for then, now in zip(made.overwrites, self._overwrites(step, leader), strict=True)]
         if all(holds):

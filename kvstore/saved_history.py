@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from . import _C
 from .errors import CorruptFileError, checked_int
 from .history import Choice, History, Importance
 from .saved_tokens import Tensors
@@ -49,7 +48,7 @@ def export_history(cache: "PagedStore", sequence: Sequence) -> tuple[dict[str, t
     described: dict[str, Any] = {"choices": choices} if choices else {}
     for layer in history.anchored_layers:
         described["anchors"] = _anchor_rule(cache)
-        counts, anchors = _summary_views(cache, layer)
+        counts, anchors = cache._pool.anchor_views(layer, cache.head_dim)
         numbers = torch.tensor(_block_numbers(cache, sequence), dtype=torch.int64, device=counts.device)
         blocks = torch.tensor(sequence.blocks, dtype=torch.int64, device=counts.device)
         # Anchors made for another number of keys are out of date, and may tell of truncated tokens.
@@ -71,7 +70,7 @@ def read_history(
             history.importance[layer] = Importance.of(values.to(cache.device, copy=True), cache.num_kv_heads)
         if f"anchors.{layer}" in tensors and described.get("anchors") == _anchor_rule(cache):
             blocks = expect_tensor(tensors, f"anchor_blocks.{layer}", torch.int64, (None,))
-            shape = len(blocks), *_summary_views(cache, layer)[1].shape[1:]
+            shape = len(blocks), *cache._pool.anchor_views(layer, cache.head_dim)[1].shape[1:]
             anchors[layer] = SavedAnchors(
                 blocks.tolist(), expect_tensor(tensors, f"anchors.{layer}", torch.float32, shape)
             )
@@ -92,7 +91,7 @@ def read_history(
 def restore_anchors(cache: "PagedStore", sequence: Sequence, saved: dict[int, SavedAnchors]) -> None:
     block_of = dict(zip(_block_numbers(cache, sequence), sequence.blocks, strict=True)) if saved else {}
     for layer, (numbers, values) in saved.items():
-        counts, anchors = _summary_views(cache, layer)
+        counts, anchors = cache._pool.anchor_views(layer, cache.head_dim)
         kept = [index for index, number in enumerate(numbers) if number in block_of]
         blocks = [block_of[numbers[index]] for index in kept]
         keys = [min(sequence.length - numbers[index] * cache.block_size, cache.block_size) for index in kept]
@@ -107,11 +106,3 @@ def _anchor_rule(cache: "PagedStore") -> dict[str, Any]:
 def _block_numbers(cache: "PagedStore", sequence: Sequence) -> list[int]:
     sinks = cache._sequences.sink_blocks
     return [column + sequence.released * (column >= sinks) for column in range(len(sequence.blocks))]
-
-
-def _summary_views(cache: "PagedStore", layer: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A block selector's key counts [blocks, kv_heads] and anchors [blocks, kv_heads, anchors, head_dim]."""
-    summaries = cache._pool.parts[layer][-1]
-    padded = -(-cache.head_dim // 32) * 32
-    anchors = summaries[..., _C.SUMMARY_COUNT_BYTES :].view(torch.float32).unflatten(2, (-1, padded))
-    return summaries.view(torch.int32)[..., 0], anchors[..., : cache.head_dim]

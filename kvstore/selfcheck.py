@@ -8,6 +8,7 @@ import torch
 
 from . import cuda
 from .cache import KVCache
+from .memory import HOST
 from .merge import merge_states
 from .sparse import Sparse
 
@@ -26,7 +27,6 @@ STORAGE_ERRORS = {
 # Between them these use every instruction that the CUDA kernels spell out themselves.
 SHORT_FORMATS = ("f16", "bf16", "q5_0", "rot4")
 HEADS, KV_HEADS = 8, 2
-HOST = torch.device("cpu")
 
 Check = Callable[[torch.device], None]
 

@@ -11,7 +11,8 @@ from typing_extensions import Unpack
 from ..errors import LONGEST_SEQUENCE, NO_BACKWARD, checked_int, checked_tensor
 from ..files import FilePath
 from ..formats import KVDtype
-from ..offload import HOST, moved, usable_device
+from ..memory import HOST
+from ..offload import moved, usable_device
 from ..options import AttendOptions
 from ..paged import CacheStats
 from ..sparse import Sparse

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from ..cache import KVCache
 from ..errors import LONGEST_SEQUENCE
 from ..formats import HEADER_TOKENS
+from ..memory import HOST
 from ..merge import merge_states
 from ..options import operator_arguments, scoring_arguments
 from ..retrieval import Request
@@ -20,7 +21,6 @@ from .ranks import Ranks
 from .runs import Deal, position_of
 from .shards import Options, ShardedStep, Shards, Tensors
 
-_HOST = torch.device("cpu")
 _TOKENS_EACH = {"keys": 1, "values": 1, "centres": HEADER_TOKENS}  # of a saved tensor's entries
 
 
@@ -65,7 +65,7 @@ class TokenShards(Shards):
         for row, (seq, length, count) in enumerate(zip(step.seqs, step.lengths, step.counts, strict=True)):
             stop, deal = stop + count, self._deal(seq)
             if deal.held(length) > deal.held(length - count):
-                tokens = deal.positions(length - count, length, _HOST) + (stop - length)
+                tokens = deal.positions(length - count, length, HOST) + (stop - length)
                 first = deal.turn == 0 or self.local.formats[0] != "rot4"
                 groups.setdefault(first, []).append(((row, deal.held(length), len(tokens)), tokens))
         return [
@@ -86,7 +86,7 @@ class TokenShards(Shards):
     def join_tokens(self, seq: int, start: int, stop: int, parts: list[torch.Tensor]) -> torch.Tensor:
         whole = parts[0].new_empty(stop - start, *parts[0].shape[1:])
         for rank, part in enumerate(parts):
-            whole[self._deal(seq, rank).positions(start, stop, _HOST) - start] = part
+            whole[self._deal(seq, rank).positions(start, stop, HOST) - start] = part
         return whole
 
     def _parts(self, layer: int, step: ShardedStep, options: Options) -> tuple[list[Part], Sparse | None]:
@@ -160,7 +160,7 @@ class TokenShards(Shards):
         return every.where(listed, -1)[..., : int(listed.any(0).any(0).sum())]
 
     def _entries(self, seq: int, rank: int, length: int, tokens_each: int) -> torch.Tensor:
-        return self._deal(seq, rank).positions(0, length, _HOST)[::tokens_each] // tokens_each
+        return self._deal(seq, rank).positions(0, length, HOST)[::tokens_each] // tokens_each
 
     def join_saved(self, seq: int, length: int, parts: list[Tensors]) -> Tensors:
         whole = dict(parts[self._first_ranks[seq] % self.ranks.count])  # for its `first_key`
@@ -186,7 +186,7 @@ class TokenShards(Shards):
 def _by_token(parts: list[Part], choose: Callable[[Part], torch.Tensor], tokens: int, lists: int) -> torch.Tensor:
     chosen = [choose(part) for part in parts]
     width = max((keys.shape[2] for keys in chosen), default=0)
-    joined = torch.empty(tokens, lists, width, dtype=torch.int32, device=_HOST)
+    joined = torch.empty(tokens, lists, width, dtype=torch.int32, device=HOST)
     for part, keys in zip(parts, chosen, strict=True):
         joined[part.tokens.cpu()] = pad(keys, (0, width - keys.shape[2]), value=LONGEST_SEQUENCE)
     return joined

@@ -55,9 +55,8 @@ def fill(batch: Batch, layers: list[Any], cross_layers: list[Any], source: Any) 
 
 def _fill_group(group: Group, index: int, rows: list[Row], stock: list[Any]) -> None:
     spec, length = group.spec, int(stock[0].get_seq_length())
-    dims = (spec.v_head_dim, spec.head_dim - spec.v_head_dim) if spec.latent else (spec.head_dim, spec.v_head_dim)
     held = stock[0].keys.shape[2]
-    wanted = [[len(rows), spec.kv_heads, held, dim] for dim in dims]
+    wanted = [[len(rows), spec.kv_heads, held, dim] for dim in spec.stock_dims]
     for layer in stock:
         if (found := [list(layer.keys.shape), list(layer.values.shape)]) != wanted or layer.get_seq_length() != length:
             raise ValueError(f"dynamic_cache has keys and values of shapes {found}, but the model needs {wanted}")

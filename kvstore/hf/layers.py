@@ -43,9 +43,7 @@ class PagedLayer(CacheLayerMixin):
         return (self.batch.slots if self.spec.rule else self.batch.cross_slots) + self.arriving
 
     def _handle(self, is_value: bool) -> Handle | None:
-        spec = self.spec
-        dims = (spec.v_head_dim, spec.head_dim - spec.v_head_dim) if spec.latent else (spec.head_dim, spec.v_head_dim)
-        shape = (len(self.batch.rows), spec.kv_heads, self._slots(), dims[is_value])
+        shape = (len(self.batch.rows), self.spec.kv_heads, self._slots(), self.spec.stock_dims[is_value])
         return Handle(self, is_value, shape) if shape[2] else None
 
     @property
@@ -87,7 +85,7 @@ class PagedLayer(CacheLayerMixin):
             dense = stored.new_zeros(len(real), *stored.shape[1:])
             dense[real.to(dense.device)] = stored
             parts.append(dense.transpose(0, 1).to(spec.device))
-        both, split = torch.stack(parts), spec.v_head_dim if spec.latent else spec.head_dim
+        both, split = torch.stack(parts), spec.stock_dims[0]
         return both[..., :split], both[..., split:]
 
 

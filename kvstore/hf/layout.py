@@ -41,6 +41,11 @@ class LayerSpec:
     device: torch.device
     dtype: torch.dtype
 
+    @property
+    def stock_dims(self) -> tuple[int, int]:
+        """The head sizes of a stock cache's keys and values. With latents, those are the latent and the rotary key."""
+        return (self.v_head_dim, self.head_dim - self.v_head_dim) if self.latent else (self.head_dim, self.v_head_dim)
+
 
 def cross_key(index: int) -> int:
     """The key of a layer's cross-attention in `Layout.layers`; its self-attention's key is `index` itself."""

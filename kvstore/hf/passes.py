@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvstore import Sparse, Step, merge_states
-from kvstore.errors import UnsupportedModelError
+from kvstore.errors import LONGEST_SEQUENCE, UnsupportedModelError
 from kvstore.hf.identity import MIXED_ADAPTERS, adapters_of
 from kvstore.hf.layout import Patch
 from kvstore.hf.packing import Packing
@@ -14,7 +14,6 @@ from kvstore.hf.pool import PAD, Group, Pool
 from kvstore.hf.stamps import mark_lookahead
 
 OBSERVED_QUERIES = 128  # the end of a prompt, where its question usually stands
-_NO_WINDOW = 2**31 - 1
 
 _thread = threading.local()
 
@@ -157,7 +156,7 @@ class Pass:
             if group.streaming:
                 raise UnsupportedModelError("streaming cannot be combined with a 4D attention mask")
             if group.window and packing.past[0] < group.window:  # a stock sliding cache still holds everything
-                options["window"] = _NO_WINDOW
+                options["window"] = LONGEST_SEQUENCE
             given, mask = mask, packing.pack_mask(mask, batch, slots, cross=rule is None)
             self._note_lookahead(given, slots)
         elif rule is not None:
