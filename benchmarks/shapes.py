@@ -56,7 +56,7 @@ def _time(suite: Suite, shape: Shape, label: str) -> dict[str, float]:
         "ggml": partial(ggml.decode, shape, "f16"),
         "vLLM": partial(vllm.attend, shape, "bf16"),
     }
-    ms = suite.time({f"{name}: {label}": build for name, build in cases.items()}, 7, case_seconds=0.25, show=False)
+    ms = suite.time({f"{name}: {label}": build for name, build in cases.items()}, 7, case_seconds=0.4, show=False)
     return dict(zip(cases, ms.values(), strict=True))
 
 
