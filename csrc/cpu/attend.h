@@ -15,30 +15,35 @@ constexpr int64_t kFewestThreadedKeys = 1024;
 class TaskRun {
  public:
   /// `channels` of the values are added up, into rows of `width`.
-  TaskRun(const AttendParams& params, const Task& task, int channels, int width, bool bundled)
+  TaskRun(const AttendParams& params, const Task& task, int channels, int width, bool side_by_side)
       : params_(params),
         queries_(params, task.queries),
         channels_(channels),
         width_(width),
         totals_(int64_t{queries_.rows} * width),
         tiles_(queries_, task.keys,
-               {params.precise, params.latent ? nullptr : &params.v_pool, params.relative_values.given, bundled}),
+               {params.precise, params.latent ? nullptr : &params.v_pool, params.relative_values.given, side_by_side}),
         softmax_(queries_.rows),
         values_(params, channels, queries_.rows) {
     std::fill_n(totals_.data(), int64_t{queries_.rows} * width, 0.0f);
   }
 
+  void find_tile(Lookahead& ahead) { tiles_.find(ahead); }
+
   /// False if no tile was left.
-  bool add_tile() {
-    if (!tiles_.next()) return false;
+  bool add_tile(Lookahead& ahead) {
+    if (!tiles_.score(ahead)) return false;
     const Tile& tile = tiles_.tile();
     const int first_row = tiles_.first_row();
     for (int row = first_row; row < queries_.rows; ++row) softmax_.fold(row, tiles_.scores(row), totals(row), width_);
     if (params_.relative_values) add_relative_values();
     values_.add(params_.latent ? tile.k : tile.v, tile.keys.count, first_row, tiles_.scores(0), totals(0), width_,
-                tiles_.ahead());
+                ahead);
     return true;
   }
+
+  /// Call once, after the last tile.
+  void finish() const { values_.finish(totals(0), width_); }
 
   SoftmaxState state(int row) const { return softmax_.state(row); }
   float* totals(int row) const { return &totals_[int64_t{row} * width_]; }
@@ -100,23 +105,29 @@ class Attention {
     const auto task = [&](int index) -> const Task& {
       return plan_.tasks[bundle.first + int64_t{index} * plan_.tasks[bundle.first].splits];
     };
-    if (bundle.tasks == 1) {
-      TaskRun run(params_, task(0), stored_channels_, width_, false);
-      while (run.add_tile()) {
-      }
-      return hand_in(task(0), run);
-    }
     std::vector<std::unique_ptr<TaskRun>> runs(bundle.tasks);
     for (int index = 0; index < bundle.tasks; ++index)
-      runs[index] = std::make_unique<TaskRun>(params_, task(index), stored_channels_, width_, true);
+      runs[index] = std::make_unique<TaskRun>(params_, task(index), stored_channels_, width_, bundle.side_by_side);
+    // Tiles are found, and fetched, a turn before they are added; or a whole round, if that is what fetches one.
+    Lookahead ahead;
+    int finder = 0;
+    const auto find_tile = [&] {
+      runs[finder]->find_tile(ahead);
+      finder = finder + 1 < bundle.tasks ? finder + 1 : 0;
+    };
+    for (int turn = 0; turn < (bundle.side_by_side ? bundle.tasks : 1); ++turn) find_tile();
     for (bool more = true; more;) {
       more = false;
-      for (const auto& run : runs) more |= run->add_tile();
+      for (const auto& run : runs) {
+        find_tile();
+        more |= run->add_tile(ahead);
+      }
     }
     for (int index = 0; index < bundle.tasks; ++index) hand_in(task(index), *runs[index]);
   }
 
   void hand_in(const Task& task, const TaskRun& run) const {
+    run.finish();
     for (int row = 0; row < task.queries.rows(); ++row) {
       if (task.splits == 1) {
         finish_row(task.queries, row, run.state(row), run.totals(row));

@@ -66,7 +66,7 @@ class Scan {
       list_summaries({first + every * kTile, first + (every + 1) * kTile}, ahead);
       ahead.seal();
       ahead.finish();
-      Pacer idle = ahead.pace(0.0f, 1);
+      auto idle = ahead.pace<SketchScorer::kPacedLines>(0.0f, 1);
       const uint64_t open = score_tile(first, passes, scores.data(), idle);
       for (int row = 0; row < queries_.rows && open != 0; ++row) {
         for (uint64_t keys = open & above_threshold(row, scores.data()); keys != 0; keys &= keys - 1) {
@@ -111,7 +111,7 @@ class Scan {
   }
 
   /// Returns the tile's open keys. Only their scores mean anything.
-  KVSTORE_INLINE uint64_t score_tile(int64_t first, Passes& passes, float* scores, Pacer& pacer) const {
+  KVSTORE_INLINE uint64_t score_tile(int64_t first, Passes& passes, float* scores, SketchScorer::Fetcher& pacer) const {
     const uint64_t open = open_.word(first);
     if (open == 0) return 0;
     sketches_->score(first, open, scores, pacer);
@@ -133,7 +133,7 @@ class Scan {
 
   void scan_keys(KeyRange keys, Found* found, float* scores, Lookahead& ahead) const {
     Passes passes(queries_);
-    Pacer pacer = ahead.pace(1.0f, kRunTokens / kTile * sketches_->pacer_steps());
+    auto pacer = ahead.pace<SketchScorer::kPacedLines>(1.0f, kRunTokens / kTile * sketches_->pacer_steps());
     for (int row = 0; row < queries_.rows; ++row) found[row].candidates.make_room(kRunTokens + kTakenBlindly);
     for (int64_t first = keys.begin; first < keys.end; first += kTile) {
       const uint64_t open = score_tile(first, passes, scores, pacer);
@@ -176,7 +176,7 @@ class Scan {
     const int channels = queries_.channels;
     const int64_t block_size = params_.paging.block_size;
     const float scale = params_.scoring.scale;
-    Pacer pacer = ahead.pace(1.0f, static_cast<int>(kRunTokens / block_size) * queries_.rows * channels / kLanes);
+    auto pacer = ahead.pace<4>(1.0f, static_cast<int>(kRunTokens / block_size) * queries_.rows * channels / kGroup);
     for (int64_t first = chunk.begin; first < chunk.end; first += block_size) {
       const KeyRange keys = chunk.overlap({first, first + block_size});
       const int64_t count = open_.count(keys);
@@ -185,7 +185,7 @@ class Scan {
       for (int row = 0; row < queries_.rows; ++row) {
         Vec sum{};
         for (int c = 0; c < channels; c += kLanes) {
-          pacer.step();
+          if (c % kGroup == 0) pacer.step();
           const Vec query = load(queries_.row(row) + c) * (scale < 0.0f ? -1.0f : 1.0f);
           Vec best = query * load(anchors + c);
           for (int a = 1; a < params_.summaries.anchors; ++a)

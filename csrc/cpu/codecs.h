@@ -9,7 +9,7 @@ namespace {
 
 /// Rows unpack in pairs of vectors that lie half a group apart, as the two halves of a byte do.
 constexpr int kPairsPerGroup = kGroup / 2 / kLanes;
-KVSTORE_INLINE constexpr int pair_channel(int pair) {
+KVSTORE_INLINE constexpr int channel_of_pair(int pair) {
   return pair / kPairsPerGroup * kGroup + pair % kPairsPerGroup * kLanes;
 }
 
@@ -50,31 +50,38 @@ KVSTORE_INLINE Vec load_floats(const uint8_t* row, int64_t channel) {
   return kFormat == Format::kF16 ? load_f16(row + 2 * channel) : load_bf16(row + 2 * channel);
 }
 
+/// One of the vectors from `channel` on. In bf16 two vectors share a load: the first has its even channels and the
+/// second its odd ones, which takes half the instructions.
+template <Format kFormat>
+KVSTORE_INLINE Vec load_in_pairs(const uint8_t* row, int64_t channel, int vector) {
+  if constexpr (kFormat != Format::kBf16) return load_floats<kFormat>(row, channel + vector * kLanes);
+  const Words pairs = load_as<Words>(row + 2 * (channel + vector / 2 * 2 * kLanes));
+  return as_floats(vector % 2 == 0 ? shift_up(pairs, 16) : pairs & ~0xffff);
+}
+
 /// A word of 16-bit integers holds this channel of a group and the one two further, as masking its bytes leaves them.
-KVSTORE_INLINE constexpr int paired_channel(int word) { return word / 2 * 4 + word % 2; }
+KVSTORE_INLINE constexpr int channel_of_word(int word) { return word / 2 * 4 + word % 2; }
 
 /// Byte `index` of every 16 bits.
 KVSTORE_INLINE Words byte_of_halves(Words x, int index) {
-  using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
   return index == 0 ? x & 0x00ff00ff : reinterpret_cast<Words>(reinterpret_cast<Halves>(x) >> 8);
-}
-
-/// Makes the compiler read row pointers where they are used. It would otherwise hoist more of them out of a loop
-/// than there are registers, and park them in vector registers.
-KVSTORE_INLINE const uint8_t* const* reloaded(const uint8_t* const* rows) {
-  asm volatile("" : "+r"(rows));
-  return rows;
 }
 
 struct CodeTables {
   uint8_t rot4_levels[32];
-  int32_t fifth_bit_masks[kGroup];
+  // For each channel in the low half of a group: the bytes with its fifth bit in two rows' words that lie together,
+  // and how far that bit is below its place in a level. The channel half a group further has the bit four above.
+  int32_t fifth_bit_bytes[kGroup / 2];
+  int32_t fifth_bit_shifts[kGroup / 2];
 };
 
 constexpr CodeTables kCodeTables = [] {
   CodeTables tables{};
   for (int i = 0; i < 32; ++i) tables.rot4_levels[i] = static_cast<uint8_t>(rot4_level(i % 16));
-  for (int c = 0; c < kGroup; ++c) tables.fifth_bit_masks[c] = static_cast<int32_t>(1u << fifth_bit(c));
+  for (int c = 0; c < kGroup / 2; ++c) {
+    tables.fifth_bit_bytes[c] = fifth_bit(c) / 8 * 0x00010001 + 0x00040000;
+    tables.fifth_bit_shifts[c] = 4 - fifth_bit(c) % 8;
+  }
   return tables;
 }();
 
@@ -82,7 +89,7 @@ constexpr CodeTables kCodeTables = [] {
 template <Format kFormat>
 struct TileCodec {
   /// Four bits in the high half of a byte are masked and not shifted, which leaves them this much too large.
-  static constexpr int kHighFactor = code_bits(kFormat) == 4 && !is_rotated(kFormat) ? 16 : 1;
+  static constexpr int kHighFactor = code_bits(kFormat) < 8 && !is_rotated(kFormat) ? 16 : 1;
 
   const uint8_t* const* rows;
   RowLayout layout;
@@ -125,8 +132,14 @@ struct TileCodec {
       high = look_up_halves(kCodeTables.rot4_levels, shift_down(bytes, 4));
     } else {
       low = bytes & 0x000f000f;
-      high = kHighFactor == 16 ? bytes & 0x00f000f0 : shift_down(bytes, 4) & 0x000f000f;
+      high = bytes & 0x00f000f0;
     }
+  }
+
+  /// `bits` has them in their places, among others.
+  KVSTORE_INLINE static void add_fifth_bits(Words bits, Words& low, Words& high) {
+    low |= bits & 0x00100010;
+    high |= bits & 0x01000100;
   }
 
   /// The levels of rows `t` and `other` as pairs of int16, from a group's channel `lane` on and half a group further.
@@ -138,11 +151,12 @@ struct TileCodec {
     } else {
       split_codes(levels[0], levels[0], levels[1]);
     }
-    for (int half = 0; half < 2 && code_bits(kFormat) == 5; ++half) {
-      const Words masks = load(kCodeTables.fifth_bit_masks + 16 * half + lane);
+    if constexpr (code_bits(kFormat) == 5) {
       const int64_t word = layout.fifth_bits + 4 * group;
-      levels[half] = (read_as<int32_t>(rows[t] + word) & masks) == 0 ? levels[half] : levels[half] | 16;
-      levels[half] = (read_as<int32_t>(rows[other] + word) & masks) == 0 ? levels[half] : levels[half] | (16 << 16);
+      const Words both =
+          alternate(splat(read_as<int32_t>(rows[t] + word)), splat(read_as<int32_t>(rows[other] + word)));
+      const Words bytes = look_up(both, load(kCodeTables.fifth_bit_bytes + lane));
+      add_fifth_bits(bytes << load(kCodeTables.fifth_bit_shifts + lane), levels[0], levels[1]);
     }
   }
 
@@ -167,7 +181,7 @@ struct TileCodec {
     Words codes[4];
     Words more[4];  // the rest of 8-bit codes, or fifth bits
 
-    /// Levels as pairs of int16: `low` from `paired_channel(word)` on, for one of 8 words, and `high` half a group
+    /// Levels as pairs of int16: `low` from `channel_of_word(word)` on, for one of 8 words, and `high` half a group
     /// further.
     KVSTORE_INLINE void levels(int word, Words& low, Words& high) const {
       if constexpr (kFormat == Format::kQ8_0) {
@@ -177,9 +191,8 @@ struct TileCodec {
         split_codes(shift_down(codes[word / 2], 8 * (word % 2)), low, high);
       }
       if constexpr (code_bits(kFormat) == 5) {
-        const int bit = fifth_bit(paired_channel(word));
-        low |= (bit < 4 ? shift_up(more[0], 4 - bit) : shift_down(more[0], bit - 4)) & 0x00100010;
-        high |= shift_down(more[0], bit) & 0x00100010;
+        const int bit = fifth_bit(channel_of_word(word));
+        add_fifth_bits(bit < 4 ? shift_up(more[0], 4 - bit) : shift_down(more[0], bit - 4), low, high);
       }
     }
   };

@@ -16,7 +16,8 @@ class IntegerScorer {
         groups_(pool.layout.groups),
         queries_(queries),
         rows_(rows),
-        words_(int64_t{rows} * groups_ * kGroupWords),
+        copies_(rows > kFusedRows ? 1 : kFusedCopies),
+        words_(int64_t{rows} * groups_ * kGroupWords * copies_),
         terms_(int64_t{rows} * groups_),
         levels_(rows > kFusedRows ? groups_ * kGroupWords * kTile : 0),
         scales_(scale_count(pool.layout) * kTile) {
@@ -43,8 +44,8 @@ class IntegerScorer {
       }
     });
     if (rows_ <= kFusedRows) return;
-    Pacer pacer =
-        ahead.pace(share, ceil_div(rows_ - first_row, kBlockRows) * (kTileVectors / kVectors) * groups_ * kFetchSteps);
+    auto pacer =
+        ahead.pace<kSharedLines>(share, ceil_div(rows_ - first_row, kBlockRows) * (kTileVectors / kVectors) * groups_);
     for (int t = 0; t < kTile; t += kVectors * kLanes) {
       for_row_blocks<kBlockRows>(first_row, rows_, [&](auto rows, int row) {
         if (has_minimum(pool_.format)) return add_products<rows.value, true>(row, t, scores, pacer);
@@ -56,9 +57,12 @@ class IntegerScorer {
  private:
   /// Up to this many rows, keys are multiplied as they are unpacked. More share one unpacked copy.
   static constexpr int kFusedRows = 4;
+  /// Those rows keep each word as a whole vector, unless a product can broadcast its own operand, as in AVX-512.
+  static constexpr int kFusedCopies = kLanes == 16 ? 1 : kLanes;
   static constexpr int kGroupWords = kGroup / 2;
   static constexpr int kVectors = kBlockVectors<PairSum>;
-  static constexpr int kFetchSteps = 4;  // for each group's products
+  /// For each step of the pacer, which is the products of one group.
+  static constexpr int kSharedLines = kVectors * kLanes <= 16 ? 4 : kMostPacedLines;
 
   /// One group of one query.
   struct Terms {
@@ -79,8 +83,13 @@ class IntegerScorer {
       sum += steps[c];
     }
     for (int word = 0; word < kGroupWords; ++word) {
-      const int c = paired_channel(word);
-      words_[index * kGroupWords + word] = (steps[c] & 0xffff) | (steps[c + 2] << 16);
+      const int c = channel_of_word(word);
+      const int32_t pair = (steps[c] & 0xffff) | (steps[c + 2] << 16);
+      if (copies_ == 1) {
+        words_[index * kGroupWords + word] = pair;
+      } else {
+        store(&words_[(index * kGroupWords + word) * kLanes], splat(pair));
+      }
     }
     const float total = unit * static_cast<float>(sum);
     terms_[index] = {is_finite(largest) ? unit : kNan, total, total * static_cast<float>(-zero_level(pool_.format))};
@@ -98,29 +107,34 @@ class IntegerScorer {
   __attribute__((noinline)) void add_unpacked(const TileCodec<kFormat> codec, int count, float* scores,
                                               Lookahead& ahead, float share) const {
     const int64_t groups = groups_;
-    constexpr int kWidth = kVectors / 2;  // each vector of keys has two sums
-    Pacer pacer = ahead.pace(share, 4 * ceil_div(count, kWidth * kLanes) * groups_);
+    constexpr int kWidth = kVectors / 2;
+    constexpr bool kTwoSums =
+        kRegisters == 32 || TileCodec<kFormat>::kHighFactor == 16;  // one for each half of a group
+    constexpr int kSteps = ceil_div(kWidth * kLanes, 8);            // of the pacer, for each group
+    auto pacer = ahead.pace<lines_for(kFormat, kWidth * kLanes * kGroup / kSteps)>(
+        share, kSteps * ceil_div(count, kWidth * kLanes) * groups_);
     for (int64_t t = 0; t < count; t += kWidth * kLanes) {
       for (int64_t group = 0; group < groups; ++group) {
-        const int32_t* words = &words_[group * kRows * kGroupWords];
+        const int32_t* words = &words_[group * kRows * kGroupWords * kFusedCopies];
         typename TileCodec<kFormat>::Columns columns[kWidth];
         KVSTORE_UNROLL
         for (int v = 0; v < kWidth; ++v) codec.load_group(t + v * kLanes, group, columns[v]);
         PairSum sums[kRows][kWidth][2];
         KVSTORE_UNROLL
         for (int word = 0; word < kGroupWords / 2; ++word) {
-          if (word % 2 == 0) pacer.step();
+          if (word % (kGroupWords / 2 / kSteps) == 0) pacer.step();
           Words levels[kWidth][2];
           for (int v = 0; v < kWidth; ++v) columns[v].levels(word, levels[v][0], levels[v][1]);
           KVSTORE_UNROLL
           for (int i = 0; i < 2 * kRows; ++i) {
-            const Words query = splat(words[i * kGroupWords / 2 + word]);
-            for (int v = 0; v < kWidth; ++v) sums[i / 2][v][i % 2].add(levels[v][i % 2], query);
+            const int32_t* at = words + (i * kGroupWords / 2 + word) * kFusedCopies;
+            const Words query = kFusedCopies == 1 ? splat(*at) : load(at);
+            for (int v = 0; v < kWidth; ++v) sums[i / 2][v][kTwoSums ? i % 2 : 0].add(levels[v][i % 2], query);
           }
         }
         KVSTORE_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const Terms term = terms_[group * kRows + r];
+          const Terms& term = terms_[group * kRows + r];
           for (int v = 0; v < kWidth; ++v) {
             const Words products = sums[r][v][0].total() + (sums[r][v][1].total() >> (codec.kHighFactor == 16 ? 4 : 0));
             const float* scales = codec.scales + group * kTile + t + v * kLanes;
@@ -134,7 +148,7 @@ class IntegerScorer {
 
   template <Format kFormat>
   void unpack(const TileCodec<kFormat> codec, Lookahead& ahead, float share) {
-    Pacer pacer = ahead.pace(share, kTileVectors * groups_);
+    auto pacer = ahead.pace<lines_for(kFormat, kLanes * kGroup / 2)>(share, kTileVectors * groups_);
     for (int t = 0; t < kTile; t += kLanes) {
       for (int group = 0; group < codec.layout.groups; ++group) {
         pacer.step();
@@ -178,20 +192,18 @@ class IntegerScorer {
   }
 
   template <int kRows, bool kMinimum>
-  __attribute__((noinline)) void add_products(int row, int t, float* scores, Pacer& shared_pacer) const {
+  __attribute__((noinline)) void add_products(int row, int t, float* scores, Pacer<kSharedLines>& shared_pacer) const {
     const int64_t groups = groups_;
-    Pacer pacer = shared_pacer;
+    auto pacer = shared_pacer;
     for (int64_t group = 0; group < groups; ++group) {
       const WordMatrix queries{&words_[(group * rows_ + row) * kGroupWords], kGroupWords};
       const WordMatrix keys{&levels_[group * kGroupWords * kTile + t], kTile};
       PairSum sums[kRows][kVectors];
-      for (int word = 0; word < kGroupWords; word += kGroupWords / kFetchSteps) {
-        pacer.step();
-        multiply(queries.from(0, word), keys.from(word, 0), kGroupWords / kFetchSteps, sums);
-      }
+      pacer.step();
+      multiply(queries, keys, kGroupWords, sums);
       KVSTORE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Terms term = terms_[group * rows_ + row + r];
+        const Terms& term = terms_[group * rows_ + row + r];
         KVSTORE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           float* out = scores + (row + r) * kTile + t + v * kLanes;
@@ -207,7 +219,8 @@ class IntegerScorer {
   int groups_;
   const float* queries_;
   int rows_;
-  Buffer<int32_t> words_;   // [groups, rows, kGroupWords]
+  int copies_;
+  Buffer<int32_t> words_;   // [groups, rows, kGroupWords, copies]
   Buffer<Terms> terms_;     // [groups, rows]
   Buffer<int32_t> levels_;  // [groups, kGroupWords, kTile]
   Buffer<float> scales_;

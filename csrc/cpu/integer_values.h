@@ -26,15 +26,16 @@ class IntegerAdder {
         const TileCodec<format.value> codec{stored.rows, pool_.layout, scales_.data()};
         codec.unpack_scales();
         const int pairs = groups_ * kPairsPerGroup;
-        const int depth = lesser(count, kHalf);
-        Pacer pacer = ahead.pace(1.0f, ceil_div(rows, kRows) * ceil_div(pairs, kPairs) * depth);
+        const int steps = ceil_div(lesser(count, kHalf), kStepWords);
+        auto pacer = ahead.pace<lines_for(format.value, kStepValues)>(
+            1.0f, ceil_div(rows, kRows) * ceil_div(pairs, kPairs) * steps);
         for_row_blocks<kRows>(0, rows, [&](auto block, int row) {
           quantize<block.value>(codec, weights + row * kTile);
           int pair = 0;
           for (; pair + kPairs <= pairs; pair += kPairs)
-            add_products<block.value, kPairs>(codec, depth, pair, totals + row * stride, stride, pacer);
+            add_products<block.value, kPairs>(codec, steps, pair, totals + row * stride, stride, pacer);
           if constexpr (kPairs > kPairsPerGroup) {
-            if (pair < pairs) add_products<block.value, 1>(codec, depth, pair, totals + row * stride, stride, pacer);
+            if (pair < pairs) add_products<block.value, 1>(codec, steps, pair, totals + row * stride, stride, pacer);
           }
         });
       }
@@ -45,6 +46,8 @@ class IntegerAdder {
   static constexpr int kRows = 4;
   static constexpr int kPairs = kBlockVectors<PairSum> / 2;
   static constexpr int kHalf = kTile / 2;  // a word pairs keys this far apart
+  static constexpr int kStepValues = 256;  // read between two steps of the pacer
+  static constexpr int kStepWords = kStepValues / (4 * kPairs * kLanes);
 
   template <int kCount, Format kFormat>
   void quantize(const TileCodec<kFormat> codec, const float* weights) {
@@ -87,18 +90,20 @@ class IntegerAdder {
     }
   }
 
-  template <int kCount, int kWidth, Format kFormat>
-  __attribute__((noinline)) void add_products(const TileCodec<kFormat> codec, int depth, int first_pair, float* totals,
-                                              int64_t stride, Pacer& shared_pacer) const {
+  template <int kCount, int kWidth, Format kFormat, int kLines>
+  __attribute__((noinline)) void add_products(const TileCodec<kFormat> codec, int steps, int first_pair, float* totals,
+                                              int64_t stride, Pacer<kLines>& shared_pacer) const {
     const int64_t first_group = first_pair / kPairsPerGroup;
     const int64_t first_lane = kWidth >= kPairsPerGroup ? 0 : first_pair % kPairsPerGroup * kLanes;
     const int32_t* words = &words_[first_group * kRows * kHalf];
-    Pacer pacer = shared_pacer;
+    auto pacer = shared_pacer;
     PairSum sums[kCount][kWidth][2];
-    for (int64_t t = 0; t < depth; ++t) {
+    for (int64_t step = 0; step < steps; ++step) {
       pacer.step();
       KVSTORE_UNROLL
-      for (int p = 0; p < kWidth; ++p) {
+      for (int i = 0; i < kStepWords * kWidth; ++i) {
+        const int64_t t = step * kStepWords + i / kWidth;
+        const int p = i % kWidth;
         Words levels[2];
         codec.load_channels(t, t + kHalf, first_group + p / kPairsPerGroup, first_lane + p % kPairsPerGroup * kLanes,
                             levels);
@@ -116,7 +121,7 @@ class IntegerAdder {
       for (int p = 0; p < kWidth; ++p) {
         const Vec offset = splat(offsets_[(first_group + p / kPairsPerGroup) * kRows + r]);
         for (int half = 0; half < 2; ++half) {
-          float* out = totals + r * stride + pair_channel(first_pair + p) + half * kGroup / 2;
+          float* out = totals + r * stride + channel_of_pair(first_pair + p) + half * kGroup / 2;
           store(out, load(out) + fma(to_floats(sums[r][p][half].total()),
                                      splat(half == 0 ? units_[r] : units_[r] / codec.kHighFactor), offset));
         }

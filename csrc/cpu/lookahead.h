@@ -6,62 +6,56 @@
 namespace kvstore::cpu {
 namespace {
 
-/// A tile's cache lines are cut into streams, which advance together. The hardware fetches ahead within each page,
-/// and a single stream leaves a third of a core's bandwidth unused. A tile too small to give each of these a page has
-/// half as many.
-constexpr int kStreams = 8;
-constexpr int kPageLines = 4096 / kLineBytes;
-/// Room for a stream of the largest tile: float32 rows of kMaxHeadDim that start anywhere in a line.
-constexpr int kStreamPitch = 2 * kTile / (kStreams / 2) * (4 * kMaxHeadDim / kLineBytes + 1) + 8;
+/// Makes the compiler read row pointers where they are used. It would otherwise hoist more of them out of a loop
+/// than there are registers, and park them in vector registers.
+KVSTORE_INLINE const uint8_t* const* reloaded(const uint8_t* const* rows) {
+  asm volatile("" : "+r"(rows));
+  return rows;
+}
+
+/// The most lines that one step of a pacer asks for.
+constexpr int kMostPacedLines = 8;
 
 /// Asks for a few lines at a time, at an even pace. A burst would stall the arithmetic, and a pause would idle the
-/// memory.
+/// memory. Where a loop has more steps than it needs, some lines are asked for twice, which costs less than a branch.
+template <int kLines>
 struct Pacer {
-  static constexpr int kOne = 1 << 16;  // `credit` and `pace` are fixed point
-  static constexpr int kHalf = kStreams / 2 * kStreamPitch;
+  static_assert(kLines <= kMostPacedLines);
+  static constexpr int kPoint = 16;  // `at` and `pace` are fixed point
 
   const uint8_t* const* lines;
-  int64_t move;  // to the next turn's lines
-  int64_t two_moves;
-  int credit = 0;
-  int pace;
-
-  /// Starts at turn `turn`. Each turn takes a line of kStreams / 2 streams: all of them, or either half in turn.
-  KVSTORE_INLINE Pacer(const uint8_t* const* streams, bool halves, int turn, int turns_per_step)
-      : lines(streams + (halves ? turn / 2 + turn % 2 * kHalf : turn)),
-        move(!halves         ? 1
-             : turn % 2 == 0 ? kHalf
-                             : 1 - kHalf),
-        two_moves(halves ? 1 : 2),
-        pace(turns_per_step) {}
+  uint64_t pace;
+  uint64_t at = 0;
 
   KVSTORE_INLINE void step() {
-    credit -= pace;
-    if (credit >= 0) return;
-    credit += kOne;
+    const uint8_t* const* next = reloaded(lines + (at >> kPoint));
     KVSTORE_UNROLL
-    for (int stream = 0; stream < kStreams / 2; ++stream) __builtin_prefetch(lines[stream * kStreamPitch], 0, 2);
-    lines += move;
-    move = two_moves - move;
+    for (int line = 0; line < kLines; ++line) __builtin_prefetch(next[line], 0, 2);
+    at += pace;
   }
 };
 
-/// out[i] = first + i * stride, for `count` rounded up to a multiple of 8.
+/// The lines that a step must ask for, to keep up with a loop that reads `values` of a format between steps.
+constexpr int lines_for(Format format, int values) {
+  return ceil_div(values * row_layout(format, kGroup).bytes, kGroup * kLineBytes);
+}
+
+using Addresses = uint64_t __attribute__((vector_size(32), aligned(8), may_alias));
+
+/// out[i] = first + i * stride, for `count` rounded up to a multiple of 4.
 KVSTORE_INLINE void fill_addresses(const uint8_t* first, int64_t stride, int count, const uint8_t** out) {
-  using Addresses = uint64_t __attribute__((vector_size(32), aligned(8), may_alias));
   const auto step = static_cast<uint64_t>(stride);
   Addresses next = Addresses{0, step, 2 * step, 3 * step} + reinterpret_cast<uintptr_t>(first);
   int i = 0;
   do {
     *reinterpret_cast<Addresses*>(out + i) = next;
-    *reinterpret_cast<Addresses*>(out + i + 4) = next + 4 * step;
-    next += 8 * step;
-  } while ((i += 8) < count);
+    next += 4 * step;
+  } while ((i += 4) < count);
 }
 
 class Lookahead {
  public:
-  Lookahead() : lines_(kStreams * kStreamPitch) {}
+  Lookahead() : lines_(kMostLines + 2 * kMostPacedLines) {}
 
   void clear() { span_count_ = count_ = taken_ = 0; }
 
@@ -74,33 +68,21 @@ class Lookahead {
 
   /// Call after the last `add`.
   void seal() {
-    if (span_count_ >= kTile) return seal_in_order();
-    halves_ = count_ >= 3 * kStreams / 4 * kPageLines;
-    const int streams = halves_ ? kStreams : kStreams / 2;
-    const int each = halves_ ? ceil_div(count_, kStreams) : ceil_div(count_, kStreams / 2);
-    int span = 0;
-    int done = 0;  // of that span
-    for (int stream = 0; stream < streams; ++stream) {
-      const uint8_t** out = &lines_[stream * kStreamPitch];
-      int filled = 0;
-      while (filled < each && span < span_count_) {
-        const int count = lesser(each - filled, spans_[span].lines - done);
-        fill_addresses(spans_[span].start + done * kLineBytes, kLineBytes, count, out + filled);
-        filled += count;
-        done += count;
-        if (done == spans_[span].lines) done = 0, ++span;
-      }
-      for (; filled < each; ++filled) out[filled] = reinterpret_cast<const uint8_t*>(this);  // a line that is at hand
+    if (span_count_ >= kTile) {
+      list_in_order();
+    } else {
+      list_as_streams();
     }
-    count_ = halves_ ? 2 * each : each;
+    fill_addresses(line_at_hand(), 0, kMostPacedLines, &lines_[count_]);
   }
 
-  /// Hands the lines up to `share` of the tile to a loop that will make `steps` steps.
-  KVSTORE_INLINE Pacer pace(float share, int steps) {
+  /// Hands the lines up to `share` of the tile to a loop that will make at most `steps` steps.
+  template <int kLines>
+  KVSTORE_INLINE Pacer<kLines> pace(float share, int steps) {
     const int wanted = clamped(static_cast<int>(share * static_cast<float>(count_ + 1)), taken_, count_) - taken_;
-    const int count = lesser(wanted, steps);
-    const Pacer pacer(lines_.data(), halves_, taken_, count * Pacer::kOne / steps);
-    taken_ += count;
+    const auto count = static_cast<uint32_t>(lesser(wanted, kLines * steps));
+    const Pacer<kLines> pacer{&lines_[taken_], (count << Pacer<kLines>::kPoint) / greater(steps, 1)};
+    taken_ += static_cast<int>(count);
     return pacer;
   }
 
@@ -108,40 +90,74 @@ class Lookahead {
 
   /// Asks at once for all that is left.
   void finish() {
-    for (Pacer pacer(lines_.data(), halves_, taken_, Pacer::kOne); taken_ < count_; ++taken_) pacer.step();
+    const int steps = ceil_div(count_ - taken_, 4);
+    auto pacer = pace<4>(1.0f, steps);
+    for (int step = 0; step < steps; ++step) pacer.step();
   }
 
  private:
-  /// Scattered rows gain nothing from streams. Each one's lines go out together, while its page is open.
-  void seal_in_order() {
-    constexpr unsigned kEach = kStreams / 2;
-    const uint8_t** out = lines_.data();
-    unsigned at = 0;
-    for (const Span& span : std::span(spans_, span_count_)) {
-      if (at % kEach == 0 && span.lines == kEach) {
-        for (unsigned i = 0; i < kEach; ++i) out[i * kStreamPitch + at / kEach] = span.start + i * kLineBytes;
-        at += kEach;
-        continue;
-      }
-      for (int i = 0; i < span.lines; ++i, ++at)
-        out[at % kEach * kStreamPitch + at / kEach] = span.start + i * kLineBytes;
-    }
-    for (; at % kEach != 0; ++at) out[at % kEach * kStreamPitch + at / kEach] = reinterpret_cast<const uint8_t*>(this);
-    halves_ = false;
-    count_ = static_cast<int>(at / kEach);
-  }
+  /// Of the largest tile: float32 rows of kMaxHeadDim that start anywhere in a line.
+  static constexpr int kMostLines = 2 * kTile * (4 * kMaxHeadDim / kLineBytes + 1);
+  static constexpr int kPageLines = 4096 / kLineBytes;
 
   struct Span {
     const uint8_t* start;
     int lines;
   };
 
+  const uint8_t* line_at_hand() const { return reinterpret_cast<const uint8_t*>(this); }
+
+  /// Cuts the lines into streams, which take turns. The hardware fetches ahead within each page, and a single stream
+  /// leaves a third of a core's bandwidth unused. Eight suit CPUs with AVX-512 if each gets about a page; four measure
+  /// better elsewhere.
+  void list_as_streams() {
+    const int streams = kLanes == 16 && count_ >= 6 * kPageLines ? 8 : 4;
+    const int each = ceil_div(count_, streams);
+    spans_[span_count_] = {line_at_hand(), streams};  // fills the last turns
+    count_ = streams * each;
+    Span rest = spans_[0];
+    int span = 0;
+    for (int first = 0; first < streams && each > 0; first += 4) {
+      Span heads[4];  // what is left of each stream's current span
+      int indices[4];
+      for (int s = 0; s < 4; ++s) {
+        heads[s] = rest;
+        indices[s] = span;
+        int skipped = each;
+        for (; skipped >= rest.lines && span < span_count_; rest = spans_[++span]) skipped -= rest.lines;
+        rest = {rest.start + skipped * kLineBytes, rest.lines - skipped};
+      }
+      const uint8_t** out = &lines_[first];
+      for (int left = each, run = 0; left > 0; left -= run) {
+        run = left;
+        Addresses next;
+        for (int s = 0; s < 4; ++s) {
+          if (heads[s].lines == 0) heads[s] = spans_[++indices[s]];
+          run = lesser(run, heads[s].lines);
+          next[s] = reinterpret_cast<uintptr_t>(heads[s].start);
+        }
+        KVSTORE_PRAGMA(GCC unroll 4)
+        for (int turn = 0; turn < run; ++turn, out += streams, next += kLineBytes)
+          *reinterpret_cast<Addresses*>(out) = next;
+        for (Span& head : heads) head = {head.start + run * kLineBytes, head.lines - run};
+      }
+    }
+  }
+
+  /// Scattered rows gain nothing from streams. Each one's lines go out together, while its page is open.
+  void list_in_order() {
+    const uint8_t** out = lines_.data();
+    for (const Span& span : std::span(spans_, span_count_)) {
+      fill_addresses(span.start, kLineBytes, span.lines, out);
+      out += span.lines;
+    }
+  }
+
   Span spans_[3 * kTile];  // at most a key, its centre and a value for each key
   int span_count_ = 0;
-  Buffer<const uint8_t*> lines_;  // [kStreams, kStreamPitch]
-  int count_ = 0;                 // of lines until sealed, and then of turns
+  Buffer<const uint8_t*> lines_;
+  int count_ = 0;
   int taken_ = 0;
-  bool halves_ = false;
 };
 
 }  // namespace

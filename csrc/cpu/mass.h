@@ -8,7 +8,8 @@ namespace {
 
 inline void add_mass(const MassParams& params, const QueryBlock& block) {
   const Queries queries(params, block);
-  for (ScoredTiles tiles(queries, keys_for(params, block), {params.precise}); tiles.next();) {
+  ScoredTiles tiles(queries, keys_for(params, block), {params.precise});
+  tiles.for_each([&] {
     const KeyTile& tile = tiles.tile().keys;
     for (int h = 0; h < block.heads; ++h) {
       Vec sums[kTileVectors] = {};
@@ -20,7 +21,7 @@ inline void add_mass(const MassParams& params, const QueryBlock& block) {
       for (int t = 0; t < tile.count; ++t)
         params.mass(block.seq, block.first_head + h, tile.keys[t]) += sums[t / kLanes][t % kLanes];
     }
-  }
+  });
 }
 
 inline void mass(const MassParams& params) {

@@ -11,6 +11,10 @@ constexpr int kTaskRows = 288;
 constexpr int64_t kTasksPerSequence = 128;
 // Below this many keys a task's set-up and its first tile, which nothing prefetches, cost more than they gain.
 constexpr int64_t kFewestSplitKeys = 1024;
+// A bundle keeps all its tasks' state at hand, which pays only while that is small beside the keys that it reads.
+constexpr int kMostBundledHeads = 8;
+constexpr int kMostBundledRows = 16;
+constexpr int64_t kFewestBundledKeys = 512;
 
 KeySource listed_keys(const AttendParams& params, int64_t token, int list) {
   int64_t count = params.visible.size[2];
@@ -54,11 +58,25 @@ bool has_heads_side_by_side(const Pool& pool) {
 void add_bundles(const AttendParams& params, const Sequence& sequence, int64_t first, Plan& plan) {
   const int64_t count = std::ssize(plan.tasks) - first;
   const int heads = params.k_pool.heads;
-  const bool together = sequence.new_tokens == 1 && !params.reads_list(sequence.index) &&
-                        has_heads_side_by_side(params.k_pool) && has_heads_side_by_side(params.v_pool) &&
-                        count / heads * params.paging.batch() >= 2 * int64_t{thread_count()};
-  for (int64_t task = 0; task < (together ? count / heads : count); ++task)
-    plan.bundles.push_back({first + task, together ? heads : 1});
+  const bool decodes = sequence.new_tokens == 1 || sequence.new_tokens * params.group() <= kMostBundledRows;
+  if (count == 0 || !decodes || params.reads_list(sequence.index)) {
+    for (int64_t task = first; task < first + count; ++task) plan.bundles.push_back({task, 1, false});
+    return;
+  }
+  const int64_t splits = count / heads;
+  const auto bundles_each = [&](int size) {
+    return splits * ceil_div(heads, size) * params.paging.batch() / thread_count();
+  };
+  const bool side_by_side =
+      has_heads_side_by_side(params.k_pool) && has_heads_side_by_side(params.v_pool) && bundles_each(heads) >= 2;
+  int size = side_by_side                                               ? heads
+             : plan.tasks[first].keys.share.size() < kFewestBundledKeys ? 1
+                                                                        : lesser(heads, kMostBundledHeads);
+  while (!side_by_side && size > 1 && bundles_each(size) < 4) size = ceil_div(size, 2);
+  for (int head = 0; head < heads; head += size) {
+    for (int64_t split = 0; split < splits; ++split)
+      plan.bundles.push_back({first + head * splits + split, lesser(size, heads - head), side_by_side});
+  }
 }
 
 void plan_ranges(const AttendParams& params, const Sequence& sequence, Plan& plan) {

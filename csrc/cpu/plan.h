@@ -40,11 +40,12 @@ struct Task {
   int64_t partial_row = 0;  // where a task that has not all the keys leaves its rows
 };
 
-/// What one thread takes at a time: one task or, where a slot holds all its heads side by side as in flash-attn's
-/// caches, the same split of every KV head. Those take turns at each tile, so that memory is read in order.
+/// What one thread takes at a time: one task or, in decode, the same split of neighbouring KV heads. Those take turns
+/// at each tile, so that memory is read in order.
 struct Bundle {
   int64_t first;  // the others follow at intervals of its splits
   int tasks;
+  bool side_by_side;  // they are all the heads, and a slot holds them side by side as in flash-attn's caches
 };
 
 struct Plan {

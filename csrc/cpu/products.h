@@ -31,6 +31,25 @@ struct Bf16Sum {
 };
 #endif
 
+/// sums [kRows, kColumns] += row(r) * column(c). The shorter side waits in registers while the longer one is read.
+template <int kRows, int kColumns, class Row, class Column>
+KVSTORE_INLINE void add_outer_product(const Row& row, const Column& column, Vec* sums) {
+  constexpr bool kHoldsRows = kRows < kColumns;
+  constexpr int kHeld = lesser(kRows, kColumns);
+  Vec held[kHeld];
+  KVSTORE_UNROLL
+  for (int i = 0; i < kHeld; ++i) held[i] = in_register(kHoldsRows ? row(i) : column(i));
+  KVSTORE_UNROLL
+  for (int j = 0; j < kRows + kColumns - kHeld; ++j) {
+    const Vec read = in_register(kHoldsRows ? column(j) : row(j));
+    KVSTORE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      Vec& sum = sums[kHoldsRows ? i * kColumns + j : j * kColumns + i];
+      sum = fma(held[i], read, sum);
+    }
+  }
+}
+
 /// A matrix of words, whatever they hold.
 struct WordMatrix {
   const void* data;
@@ -82,7 +101,7 @@ void multiply_rows(WordMatrix a, WordMatrix b, KeyRange rows, int columns, int d
   constexpr int kWide = kBlockVectors<Sum>;
   const auto first = static_cast<int>(rows.begin);
   const auto end = static_cast<int>(rows.end);
-  Pacer pacer = ahead.pace(share, ceil_div(end - first, kBlockRows) * ceil_div(columns, kWide * kLanes));
+  auto pacer = ahead.pace<4>(share, ceil_div(end - first, kBlockRows) * ceil_div(columns, kWide * kLanes));
   const auto run = [&](auto vectors, int column) {
     for_row_blocks<kBlockRows>(first, end, [&](auto count, int row) {
       pacer.step();

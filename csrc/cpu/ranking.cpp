@@ -34,24 +34,28 @@ Ranking::Ranking(const std::vector<const Candidates*>& parts) {
   for (const auto* part : parts) {
     count += part->size();
     // A sample will do: what lies outside its range goes to the first or the last bucket.
-    for (int64_t i = 0; i < part->size(); i += 4) {
+    for (int64_t i = 0; i < part->size(); i += 16) {
       least = lesser(least, part->begin()[i].score);
       most = greater(most, part->begin()[i].score);
     }
   }
-  const auto last = static_cast<int32_t>(lesser<int64_t>(count, 1 << 16));
+  const auto last = static_cast<int32_t>(lesser<int64_t>(count, UINT16_MAX));
   const float density = static_cast<float>(last) / (most - least);
-  const auto bucket_of = [=](float score) {
-    return static_cast<int32_t>(clamped((most - score) * density, 0.0f, static_cast<float>(last)));
-  };
-  candidates_.resize(count);
-  bucket_ends_.resize(last + 1);
+  const Buffer<uint16_t> buckets(count);
+  uint16_t* bucket = buckets.data();
   for (const auto* part : parts) {
-    for (const Candidate candidate : *part) ++bucket_ends_[bucket_of(candidate.score)];
+    bucket = std::transform(part->begin(), part->end(), bucket, [=](Candidate candidate) {
+      return static_cast<int32_t>(clamped((most - candidate.score) * density, 0.0f, static_cast<float>(last)));
+    });
   }
+  size_ = count;
+  candidates_ = Buffer<Candidate>(count);
+  bucket_ends_.resize(last + 1);
+  for (int64_t i = 0; i < count; ++i) ++bucket_ends_[buckets[i]];
   std::exclusive_scan(bucket_ends_.begin(), bucket_ends_.end(), bucket_ends_.begin(), 0);
+  bucket = buckets.data();
   for (const auto* part : parts) {
-    for (const Candidate candidate : *part) candidates_[bucket_ends_[bucket_of(candidate.score)]++] = candidate;
+    for (const Candidate candidate : *part) candidates_[bucket_ends_[*bucket++]++] = candidate;
   }
 }
 
@@ -65,7 +69,7 @@ void Ranking::sort_past(int64_t rank) {
   for (; sorted_ <= rank + kSortedAtOnce && next_bucket_ < bucket_ends_.size();
        sorted_ = bucket_ends_[next_bucket_++]) {
     const int64_t end = bucket_ends_[next_bucket_];
-    if (end - sorted_ > kMostInserted) std::sort(candidates_.begin() + sorted_, candidates_.begin() + end, better);
+    if (end - sorted_ > kMostInserted) std::sort(&candidates_[sorted_], candidates_.data() + end, better);
   }
   for (int64_t next = begin + 1; next < sorted_; ++next) {
     const Candidate moved = candidates_[next];

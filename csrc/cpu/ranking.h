@@ -46,7 +46,7 @@ class Ranking {
   /// No score is NaN.
   explicit Ranking(const std::vector<const Candidates*>& parts);
 
-  int64_t size() const { return std::ssize(candidates_); }
+  int64_t size() const { return size_; }
 
   Candidate at(int64_t rank) {
     if (rank >= sorted_) sort_past(rank);
@@ -56,7 +56,8 @@ class Ranking {
  private:
   void sort_past(int64_t rank);
 
-  std::vector<Candidate> candidates_;  // in buckets of falling scores
+  int64_t size_ = 0;
+  Buffer<Candidate> candidates_;  // in buckets of falling scores
   std::vector<int32_t> bucket_ends_;
   size_t next_bucket_ = 0;
   int64_t sorted_ = 0;

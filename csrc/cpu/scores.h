@@ -8,38 +8,23 @@
 namespace kvstore::cpu {
 namespace {
 
-/// One vector of the group that starts at channel `group`. In bf16 two vectors share a load: the first has its even
-/// channels and the second its odd ones, which takes half the instructions.
-template <Format kFormat>
-KVSTORE_INLINE Vec load_for_dot(const uint8_t* row, int64_t group, int vector) {
-  if constexpr (kFormat != Format::kBf16) return load_floats<kFormat>(row, group + vector * kLanes);
-  const Words pairs = load_as<Words>(row + 2 * (group + vector / 2 * 2 * kLanes));
-  return as_floats(vector % 2 == 0 ? shift_up(pairs, 16) : pairs & ~0xffff);
-}
-
 /// Decode on float keys: each key stays a row, and lanes are summed at the end. `queries` is
-/// [channels / kLanes, kDecodeRows, kLanes], in the order of `load_for_dot`.
+/// [channels / kLanes, kDecodeRows, kLanes], in the order of `load_in_pairs`.
 template <Format kFormat, int kRows>
 __attribute__((noinline)) void dot_rows(const float* queries, int channels, const uint8_t* const* keys, int count,
                                         float* scores, Lookahead& ahead, float share) {
-  constexpr int kKeys = kRows * 4 + 4 <= kRegisters ? 4 : 2;
-  Pacer pacer = ahead.pace(share, ceil_div(count, kKeys) * (channels / kGroup));
+  constexpr int kKeys = kRows * 5 < kRegisters ? 4 : 2;
+  auto pacer = ahead.pace<lines_for(kFormat, kKeys * kGroup)>(share, ceil_div(count, kKeys) * (channels / kGroup));
   for (int t = 0; t < count; t += kKeys) {
     Vec sums[kRows * kKeys] = {};
     const float* query = queries;
     for (int64_t group = 0; group < channels; group += kGroup) {
       pacer.step();
       KVSTORE_UNROLL
-      for (int lane = 0; lane < kGroup; lane += kLanes, query += kDecodeRows * kLanes) {
-        Vec key[kKeys];
-        KVSTORE_UNROLL
-        for (int k = 0; k < kKeys; ++k) key[k] = load_for_dot<kFormat>(keys[t + k], group, lane / kLanes);
-        KVSTORE_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          KVSTORE_UNROLL
-          for (int k = 0; k < kKeys; ++k)
-            sums[r * kKeys + k] = fma(load(query + r * kLanes), key[k], sums[r * kKeys + k]);
-        }
+      for (int vector = 0; vector < kGroup / kLanes; ++vector, query += kDecodeRows * kLanes) {
+        add_outer_product<kRows, kKeys>([&](int r) { return load(query + r * kLanes); },
+                                        [&](int k) { return load_in_pairs<kFormat>(keys[t + k], group, vector); },
+                                        sums);
       }
     }
     KVSTORE_UNROLL

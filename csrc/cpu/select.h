@@ -208,9 +208,10 @@ class Choice {
     for (int index = 0; index < parts(); ++index) {
       const Queries queries(params_, part(index));
       OnlineSoftmax softmax(queries.rows);
-      for (ScoredTiles tiles(queries, {{}, keys.data(), 1, {0, taken_.size()}}, {}); tiles.next();) {
+      ScoredTiles tiles(queries, {{}, keys.data(), 1, {0, taken_.size()}}, {});
+      tiles.for_each([&] {
         for (int row = 0; row < queries.rows; ++row) softmax.fold(row, tiles.scores(row), nullptr, 0);
-      }
+      });
       for (int row = 0; row < queries.rows; ++row) states.push_back(softmax.state(row));
     }
     return states;

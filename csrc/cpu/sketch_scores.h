@@ -9,6 +9,10 @@ namespace {
 
 class SketchScorer {
  public:
+  /// The lines for each step of the pacer: enough for a sketch, which takes fewer steps in wider vectors.
+  static constexpr int kPacedLines = kLanes == 16 ? 4 : 3;
+  using Fetcher = Pacer<kPacedLines>;
+
   /// Only keys before `limit` are looked at.
   SketchScorer(const Queries& queries, const Summaries& summaries, int64_t limit)
       : summaries_(summaries),
@@ -29,7 +33,7 @@ class SketchScorer {
 
   /// Fills `scores` [rows, kTile] for the keys from `first`, a multiple of kTile, on. Passes over a sketch
   /// with no key among the bits of `wanted`.
-  void score(int64_t first, uint64_t wanted, float* scores, Pacer& pacer) const {
+  void score(int64_t first, uint64_t wanted, float* scores, Fetcher& pacer) const {
     for (int64_t key = first; key < lesser(first + kTile, limit_); key += kHeaderTokens) {
       if (static_cast<uint32_t>(wanted >> (key - first)) == 0) continue;
       const auto count = static_cast<int>(lesser<int64_t>(kHeaderTokens, limit_ - key));
@@ -91,20 +95,21 @@ class SketchScorer {
     }
   }
 
-  __attribute__((noinline)) void score_afresh(int64_t key, int count, float* scores, Pacer& pacer) const {
+  __attribute__((noinline)) void score_afresh(int64_t key, int count, float* scores, Fetcher& pacer) const {
     const Buffer<float> scratch(kHeaderTokens * layout_.channels);
     const Buffer<uint8_t> sketch(layout_.bytes());
     make_sketch(stored_, key, count, scratch.data(), sketch.data());
     score_sketch(sketch.data(), scores, pacer);
   }
 
-  KVSTORE_INLINE void score_sketch(const uint8_t* sketch, float* scores, Pacer& pacer) const {
+  KVSTORE_INLINE void score_sketch(const uint8_t* sketch, float* scores, Fetcher& pacer) const {
     for_row_blocks<4>(0, rows_,
                       [&](auto rows, int row) { score_rows<rows.value>(sketch, row, scores + row * kTile, pacer); });
   }
 
   template <int kRows>
-  void score_rows(const uint8_t* sketch, int row, float* __restrict__ scores, Pacer& pacer) const {
+  void score_rows(const uint8_t* sketch, int row, float* __restrict__ scores, Fetcher& shared_pacer) const {
+    Fetcher pacer = shared_pacer;
     pacer.step();
     constexpr int kKeys = lesser(kVectorBytes, kHeaderTokens);
     const int64_t channels = layout_.channels;
@@ -113,30 +118,32 @@ class SketchScorer {
     const uint8_t* tables = &tables_[row * 2 * half];
 
     Vec centre_sums[4] = {};
-    for (int64_t c = 0; c < channels; c += kLanes) {
-      const Vec centre = load_f16(sketch + kSummaryCountBytes + 2 * c);
+    for (int64_t group = 0; group < channels; group += kGroup) {
       KVSTORE_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        centre_sums[r] = fma(load(&rotated_[(row + r) * channels + c]), centre, centre_sums[r]);
+      for (int64_t c = group; c < group + kGroup; c += kLanes) {
+        const Vec centre = load_f16(sketch + kSummaryCountBytes + 2 * c);
+        KVSTORE_UNROLL
+        for (int r = 0; r < kRows; ++r)
+          centre_sums[r] = fma(load(&rotated_[(row + r) * channels + c]), centre, centre_sums[r]);
+      }
     }
     const Four centres = sum_each(centre_sums[0], centre_sums[1], centre_sums[2], centre_sums[3]);
 
     for (int key = 0; key < kHeaderTokens; key += kKeys) {
-      // Sums of bytes never carry, so they are made as sums of words. Even keys are then widened apart from odd.
-      Words even[kRows] = {};
-      Words odd[kRows] = {};
+      // Sums of bytes never carry, so they are made 16 bits at a time. Those are summed both whole and shifted down to
+      // their odd keys; the even keys' sums are the difference.
+      Halves whole[kRows] = {};
+      Halves odd[kRows] = {};
       for (int64_t start = key; start < half; start += 4 * kStride) {
         pacer.step();
-        Words bytes[kRows] = {};
-        const auto add_signs = [&](int64_t at) {
-          const Words both = load_as<Words>(signs + at);
-          const Words low = both & 0x0f0f0f0f;
-          const Words high = shift_down(both, 4) & 0x0f0f0f0f;
+        Halves bytes[kRows] = {};
+        const auto add_signs = [&](int64_t at) __attribute__((always_inline)) {
+          const Words both = in_register(load_as<Words>(signs + at));
+          const Words indices[2] = {both & 0x0f0f0f0f, shift_down(both, 4) & 0x0f0f0f0f};
           KVSTORE_UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            const uint8_t* table = tables + r * 2 * half + at;
-            bytes[r] = add_words(
-                bytes[r], add_words(look_up(load_as<Words>(table), low), look_up(load_as<Words>(table + half), high)));
+          for (int i = 0; i < 2 * kRows; ++i) {
+            const Words entries = look_up(load_as<Words>(tables + i * half + at), indices[i % 2]);
+            bytes[i / 2] = in_register(bytes[i / 2] + reinterpret_cast<Halves>(entries));
           }
         };
         add_signs(start);
@@ -147,14 +154,14 @@ class SketchScorer {
         }
         KVSTORE_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          even[r] += bytes[r] & 0x00ff00ff;
-          odd[r] += shift_down(bytes[r], 8) & 0x00ff00ff;
+          whole[r] += bytes[r];
+          odd[r] += bytes[r] >> 8;
         }
       }
       KVSTORE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         Words sums[kKeys / kLanes];
-        join_byte_sums(even[r], odd[r], sums);
+        join_byte_sums(reinterpret_cast<Words>(whole[r] - (odd[r] << 8)), reinterpret_cast<Words>(odd[r]), sums);
         KVSTORE_UNROLL
         for (int v = 0; v < kKeys / kLanes; ++v) {
           const Vec product = fma(to_floats(sums[v]), splat(terms_[row + r].step), splat(terms_[row + r].offset));
@@ -164,10 +171,7 @@ class SketchScorer {
       }
     }
     pacer.step();
-  }
-
-  KVSTORE_INLINE static Words add_words(Words a, Words b) {
-    return reinterpret_cast<Words>(reinterpret_cast<Unsigned>(a) + reinterpret_cast<Unsigned>(b));
+    shared_pacer = pacer;
   }
 
   const Summaries& summaries_;

@@ -60,8 +60,9 @@ struct TileRows {
 
   uint8_t centre_runs[kTile];  // at the first of some keys that share a centre: how many they are
 
-  /// In a bundle, each head fetches its share of all the heads' rows, which is one span, and not its own rows.
-  void locate(const StoredHead& stored, const KeyTile& tile, bool bundled, Lookahead& ahead) {
+  /// Where heads lie `side_by_side`, each head fetches its share of all the heads' rows, which is one span, and not its
+  /// own rows.
+  void locate(const StoredHead& stored, const KeyTile& tile, bool side_by_side, Lookahead& ahead) {
     const Pool pool = stored.pool;  // copies, which the stores below cannot change
     const Paging paging = stored.paging;
     const int64_t row_bytes = pool.layout.bytes;
@@ -91,7 +92,7 @@ struct TileRows {
       }
       const uint8_t* first = pool.row(slot, stored.head);
       fill_addresses(first, slot_bytes, static_cast<int>(run), rows + t);
-      if (bundled) {
+      if (side_by_side) {
         ahead.add(pool.row(slot, 0) + stored.head * run * row_bytes, run * row_bytes);
       } else if (whole_rows && slot_bytes == row_bytes) {
         ahead.add(first, run * row_bytes);

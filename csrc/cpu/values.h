@@ -7,38 +7,34 @@
 namespace kvstore::cpu {
 namespace {
 
-/// Decode on float values: converts kPairs pairs of vectors of each row in registers, from `first_pair` on.
-template <Format kFormat, int kRows, int kPairs>
-__attribute__((noinline)) void add_unpacked(const TileCodec<kFormat> codec, int count, int first_pair,
-                                            const float* weights, float* totals, int64_t stride, Lookahead& ahead,
-                                            float share) {
-  Pacer pacer = ahead.pace(share, count);
-  const int64_t first_group = first_pair / kPairsPerGroup;
-  const int64_t first_lane = kPairs >= kPairsPerGroup ? 0 : first_pair % kPairsPerGroup * kLanes;
-  Vec sums[kRows][kPairs][2] = {};
-  for (int64_t t = 0; t < count; ++t) {
-    pacer.step();
-    Vec values[kPairs][2];
-    KVSTORE_UNROLL
-    for (int p = 0; p < kPairs; ++p) {
-      codec.load_values(t, first_group + p / kPairsPerGroup, first_lane + p % kPairsPerGroup * kLanes, values[p]);
-    }
-    KVSTORE_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Vec weight = splat(weights[r * kTile + t]);
+/// Decode on float values: converts kVectors of each row in registers, for each whole set of them in `channels`.
+/// The totals are in the order of `load_in_pairs`.
+template <Format kFormat, int kRows, int kVectors>
+__attribute__((noinline)) void add_rows(const uint8_t* const* values, int64_t count, KeyRange channels,
+                                        const float* weights, float* totals, int64_t stride, Lookahead& ahead,
+                                        float share) {
+  constexpr int kWidth = kVectors * kLanes;
+  constexpr int kKeys = greater(128 / kWidth, 1);  // for each step of the pacer
+  auto pacer = ahead.pace<lines_for(kFormat, kKeys * kWidth)>(
+      share, static_cast<int>(count / kKeys * (channels.size() / kWidth)));
+  for (int64_t channel = channels.begin; channel < channels.end; channel += kWidth) {
+    Vec sums[kRows * kVectors] = {};
+    const auto add_key = [&](int64_t t) __attribute__((always_inline)) {
+      add_outer_product<kRows, kVectors>([&](int r) { return splat(weights[r * kTile + t]); },
+                                         [&](int v) { return load_in_pairs<kFormat>(values[t], channel, v); }, sums);
+    };
+    int64_t t = 0;
+    for (; t + kKeys <= count; t += kKeys) {
+      pacer.step();
       KVSTORE_UNROLL
-      for (int p = 0; p < kPairs; ++p) {
-        for (int half = 0; half < 2; ++half) sums[r][p][half] = fma(weight, values[p][half], sums[r][p][half]);
-      }
+      for (int key = 0; key < kKeys; ++key) add_key(t + key);
     }
-  }
-  KVSTORE_UNROLL
-  for (int r = 0; r < kRows; ++r) {
+    KVSTORE_PRAGMA(GCC unroll 1)
+    for (; t < count; ++t) add_key(t);
     KVSTORE_UNROLL
-    for (int p = 0; p < kPairs; ++p) {
-      float* out = totals + r * stride + pair_channel(first_pair + p);
-      store(out, load(out) + sums[r][p][0]);
-      store(out + kGroup / 2, load(out + kGroup / 2) + sums[r][p][1]);
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      float* out = totals + i / kVectors * stride + channel + i % kVectors * kLanes;
+      store(out, load(out) + sums[i]);
     }
   }
 }
@@ -83,30 +79,44 @@ class ValueAdder {
                                   channels_, count, 1.0f, totals, stride, ahead, 1.0f);
   }
 
+  /// Call after the last `add`: puts the channels of `totals` in order.
+  void finish(float* totals, int64_t stride) const {
+    if (decoded_ || pool_.format != Format::kBf16) return;
+    for (int row = 0; row < rows_; ++row) {
+      for (float* pair = totals + row * stride; pair < totals + row * stride + channels_; pair += 2 * kLanes) {
+        const Vec even = load(pair);
+        const Vec odd = load(pair + kLanes);
+        KVSTORE_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) pair[2 * lane] = even[lane], pair[2 * lane + 1] = odd[lane];
+      }
+    }
+  }
+
  private:
   static constexpr int kRows = 4;
-  static constexpr int kPairs = kRegisters / 16;
 
   void add_in_place(const TileRows& stored, int count, int first_row, const float* weights, float* totals,
                     int64_t stride, Lookahead& ahead) const {
-    const int pairs = channels_ / (2 * kLanes);
-    const float part = (1.0f - ahead.share_taken()) / static_cast<float>(ceil_div(rows_ - first_row, kRows) * pairs);
     float share = ahead.share_taken();
+    const float part = (1.0f - share) / static_cast<float>(ceil_div(rows_ - first_row, kRows) * channels_);
     with_format(pool_.format, [&](auto format) {
       constexpr Format kFormat = format.value;
       if constexpr (!is_quantized(kFormat)) {
-        const TileCodec<kFormat> codec{stored.rows, pool_.layout, nullptr};
         for_row_blocks<kRows>(first_row, rows_, [&](auto rows, int row) {
-          int pair = 0;
-          for (; pair + kPairs <= pairs; pair += kPairs) {
-            add_unpacked<kFormat, rows.value, kPairs>(codec, count, pair, weights + row * kTile, totals + row * stride,
-                                                      stride, ahead, share += kPairs * part);
-          }
-          if constexpr (kPairs > kPairsPerGroup) {
-            if (pair < pairs)
-              add_unpacked<kFormat, rows.value, 1>(codec, count, pair, weights + row * kTile, totals + row * stride,
-                                                   stride, ahead, share += part);
-          }
+          int channel = 0;
+          const auto add_while_whole = [&](auto vectors) {
+            const int whole = (channels_ - channel) / (vectors.value * kLanes) * (vectors.value * kLanes);
+            if (whole == 0) return;
+            add_rows<kFormat, decltype(rows)::value, vectors.value>(
+                stored.rows, count, {channel, channel + whole}, weights + row * kTile, totals + row * stride, stride,
+                ahead, share += static_cast<float>(whole) * part);
+            channel += whole;
+          };
+          // It takes eight sums to hide the latency of their additions.
+          constexpr int kWidest = rows.value == 1 ? 8 : rows.value * 5 < kRegisters ? 4 : 2;
+          if constexpr (kWidest > 4) add_while_whole(Constant<8>{});
+          if constexpr (kWidest > 2) add_while_whole(Constant<4>{});
+          if constexpr (kWidest == 2 || 4 * kLanes > kGroup) add_while_whole(Constant<2>{});
         });
       }
     });

@@ -6,6 +6,7 @@
 namespace kvstore::cpu {
 namespace {
 
+using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
 using Unsigned = uint32_t __attribute__((vector_size(sizeof(Words))));
 
 constexpr int kTileVectors = kTile / kLanes;
@@ -39,6 +40,22 @@ KVSTORE_INLINE Words shift_up(Words x, int bits) {
 }
 KVSTORE_INLINE Vec load_bf16(const uint8_t* at) { return as_floats(shift_up(load_halves(at), 16)); }
 KVSTORE_INLINE Vec absolute(Vec x) { return as_floats(as_words(x) & INT32_MAX); }
+
+/// Makes the compiler have `x` in a register here. With only sixteen of them, it would otherwise load an operand
+/// again for each use.
+template <class T>
+KVSTORE_INLINE T in_register(T x) {
+#if defined(__x86_64__) && !defined(KVSTORE_EMULATED)
+  if constexpr (kRegisters == 16) asm("" : "+x"(x));
+#endif
+  return x;
+}
+
+/// The even lanes of `a` and the odd ones of `b`.
+KVSTORE_INLINE Words alternate(Words a, Words b) {
+  using Pairs = int64_t __attribute__((vector_size(sizeof(Words))));
+  return reinterpret_cast<Words>(Pairs{} + 1) != 0 ? a : b;
+}
 
 /// `b` where either is NaN.
 KVSTORE_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }

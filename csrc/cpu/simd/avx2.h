@@ -59,7 +59,12 @@ KVSTORE_INLINE Words look_up_halves(const uint8_t* table, Words indices) {
 struct PairSum {
   Words sum{};
 
-  KVSTORE_INLINE void add(Words a, Words b) { sum += words(_mm256_madd_epi16(raw(a), raw(b))); }
+  KVSTORE_INLINE void add(Words a, Words b) {
+    sum += words(_mm256_madd_epi16(raw(a), raw(b)));
+#ifndef KVSTORE_EMULATED
+    asm("" : "+x"(sum));  // or the compiler reorders long sums until their terms spill
+#endif
+  }
   KVSTORE_INLINE Words total() const { return sum; }
 };
 
