@@ -89,3 +89,7 @@ inline __m512bh cvtne2ps_pbh(__m512 high, __m512 low) {
 #ifndef _mm512_cvtne2ps_pbh
 #define _mm512_cvtne2ps_pbh simde_gaps::cvtne2ps_pbh
 #endif
+
+// Debian 12's alias for this one has the masked form's parameters.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
