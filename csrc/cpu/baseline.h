@@ -28,6 +28,13 @@
 #define KVSTORE_PRAGMA(text) _Pragma(#text)
 #define KVSTORE_UNROLL KVSTORE_PRAGMA(GCC unroll 16)
 
+// Makes the compiler have a vector in a register at this point, and not move its arithmetic past it.
+#if defined(__x86_64__) && !defined(KVSTORE_EMULATED)
+#define KVSTORE_PIN(vector) asm("" : "+v"(vector))
+#else
+#define KVSTORE_PIN(vector) static_cast<void>(vector)
+#endif
+
 #if defined(KVSTORE_EMULATED)  // the includer supplies the intrinsics
 #define KVSTORE_TARGET_BEGIN(features)
 #define KVSTORE_TARGET_END

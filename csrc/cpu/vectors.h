@@ -41,13 +41,10 @@ KVSTORE_INLINE Words shift_up(Words x, int bits) {
 KVSTORE_INLINE Vec load_bf16(const uint8_t* at) { return as_floats(shift_up(load_halves(at), 16)); }
 KVSTORE_INLINE Vec absolute(Vec x) { return as_floats(as_words(x) & INT32_MAX); }
 
-/// Makes the compiler have `x` in a register here. With only sixteen of them, it would otherwise load an operand
-/// again for each use.
+/// With only sixteen registers, the compiler would load an operand again for each use.
 template <class T>
 KVSTORE_INLINE T in_register(T x) {
-#if defined(__x86_64__) && !defined(KVSTORE_EMULATED)
-  if constexpr (kRegisters == 16) asm("" : "+x"(x));
-#endif
+  if constexpr (kRegisters == 16) KVSTORE_PIN(x);
   return x;
 }
 

@@ -35,7 +35,7 @@ class PagedStats:
 
 
 class PagedCache(DynamicCache):
-    """The cache of a patched model, for `past_key_values=`. A deep copy shares its blocks."""
+    """The cache of a patched model, for `cache=`. A deep copy shares its blocks."""
 
     def __init__(self, model: Any) -> None:
         patch = patch_of(model)

@@ -61,9 +61,7 @@ struct PairSum {
 
   KVSTORE_INLINE void add(Words a, Words b) {
     sum += words(_mm256_madd_epi16(raw(a), raw(b)));
-#ifndef KVSTORE_EMULATED
-    asm("" : "+x"(sum));  // or the compiler reorders long sums until their terms spill
-#endif
+    KVSTORE_PIN(sum);  // or the compiler reorders long sums until their terms spill
   }
   KVSTORE_INLINE Words total() const { return sum; }
 };

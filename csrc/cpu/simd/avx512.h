@@ -63,6 +63,7 @@ struct PairSum {
     sum = words(_mm512_dpwssd_epi32(raw(sum), raw(a), raw(b)));
 #else
     sum += words(_mm512_madd_epi16(raw(a), raw(b)));
+    KVSTORE_PIN(sum);  // or the compiler reorders long sums until their terms spill
 #endif
   }
   KVSTORE_INLINE Words total() const { return sum; }
