@@ -35,7 +35,10 @@ class TaskRun {
     if (!tiles_.score(ahead)) return false;
     const Tile& tile = tiles_.tile();
     const int first_row = tiles_.first_row();
-    for (int row = first_row; row < queries_.rows; ++row) softmax_.fold(row, tiles_.scores(row), totals(row), width_);
+    for (int row = first_row; row < queries_.rows; ++row) {
+      ahead.nudge();
+      softmax_.fold(row, tiles_.scores(row), totals(row), width_);
+    }
     if (params_.relative_values) add_relative_values();
     values_.add(params_.latent ? tile.k : tile.v, tile.keys.count, first_row, tiles_.scores(0), totals(0), width_,
                 ahead);

@@ -96,6 +96,8 @@ class Scan {
   void scan(int64_t chunk, Found* found, float* scratch, Lookahead& ahead) const {
     const KeyRange keys{chunk, lesser(chunk + kRunTokens, limit_)};
     if (keys.size() == 0) return;
+    // These sets lie in the cache of the core that wrote them.
+    for (const KeySet* set : {&open_.allowed, &open_.taken}) set->prefetch(chunk + 4 * kRunTokens);
     if (sketches_) return scan_keys(keys, found, scratch, ahead);
     scan_blocks(keys, found, scratch, ahead);
   }

@@ -13,6 +13,26 @@ KVSTORE_INLINE const uint8_t* const* reloaded(const uint8_t* const* rows) {
   return rows;
 }
 
+/// With AVX-512, AMD's cores read fastest in few streams and into the L1, and Intel's in more streams and into the L2.
+inline bool is_amd() {
+#if defined(__x86_64__) && !defined(KVSTORE_EMULATED)
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}
+
+template <int kLines>
+KVSTORE_INLINE void prefetch(const uint8_t* const* lines) {
+  if (kLanes == 16 && is_amd()) {
+    KVSTORE_UNROLL
+    for (int line = 0; line < kLines; ++line) __builtin_prefetch(lines[line], 0, 3);
+  } else {
+    KVSTORE_UNROLL
+    for (int line = 0; line < kLines; ++line) __builtin_prefetch(lines[line], 0, 2);
+  }
+}
+
 /// The most lines that one step of a pacer asks for.
 constexpr int kMostPacedLines = 8;
 
@@ -28,9 +48,7 @@ struct Pacer {
   uint64_t at = 0;
 
   KVSTORE_INLINE void step() {
-    const uint8_t* const* next = reloaded(lines + (at >> kPoint));
-    KVSTORE_UNROLL
-    for (int line = 0; line < kLines; ++line) __builtin_prefetch(next[line], 0, 2);
+    prefetch<kLines>(reloaded(lines + (at >> kPoint)));
     at += pace;
   }
 };
@@ -76,11 +94,12 @@ class Lookahead {
     fill_addresses(line_at_hand(), 0, kMostPacedLines, &lines_[count_]);
   }
 
-  /// Hands the lines up to `share` of the tile to a loop that will make at most `steps` steps.
+  /// Hands the lines up to `share` of the tile to a loop that will make at most `steps` steps. The last sixteenth is
+  /// kept for `finish`, so that the memory has work while the tile after it is found.
   template <int kLines>
   KVSTORE_INLINE Pacer<kLines> pace(float share, int steps) {
-    const int wanted = clamped(static_cast<int>(share * static_cast<float>(count_ + 1)), taken_, count_) - taken_;
-    const auto count = static_cast<uint32_t>(lesser(wanted, kLines * steps));
+    const int end = lesser(static_cast<int>(share * static_cast<float>(count_)), count_ - count_ / 16);
+    const auto count = static_cast<uint32_t>(clamped(end - taken_, 0, kLines * steps));
     const Pacer<kLines> pacer{&lines_[taken_], (count << Pacer<kLines>::kPoint) / greater(steps, 1)};
     taken_ += static_cast<int>(count);
     return pacer;
@@ -88,12 +107,11 @@ class Lookahead {
 
   float share_taken() const { return static_cast<float>(taken_) / static_cast<float>(greater(count_, 1)); }
 
+  /// Asks at once for a few lines, before a short piece of work that has no pacer.
+  KVSTORE_INLINE void nudge() { ask_up_to(lesser(taken_ + count_ / 64, count_)); }
+
   /// Asks at once for all that is left.
-  void finish() {
-    const int steps = ceil_div(count_ - taken_, 4);
-    auto pacer = pace<4>(1.0f, steps);
-    for (int step = 0; step < steps; ++step) pacer.step();
-  }
+  void finish() { ask_up_to(count_); }
 
  private:
   /// Of the largest tile: float32 rows of kMaxHeadDim that start anywhere in a line.
@@ -105,13 +123,17 @@ class Lookahead {
     int lines;
   };
 
+  KVSTORE_INLINE void ask_up_to(int end) {
+    for (int line = taken_; line < end; line += 4) prefetch<4>(&lines_[line]);
+    taken_ = end;
+  }
+
   const uint8_t* line_at_hand() const { return reinterpret_cast<const uint8_t*>(this); }
 
   /// Cuts the lines into streams, which take turns. The hardware fetches ahead within each page, and a single stream
-  /// leaves a third of a core's bandwidth unused. Eight suit CPUs with AVX-512 if each gets about a page; four measure
-  /// better elsewhere.
+  /// leaves a third of a core's bandwidth unused. Eight suit Intel's servers if each gets about a page.
   void list_as_streams() {
-    const int streams = kLanes == 16 && count_ >= 6 * kPageLines ? 8 : 4;
+    const int streams = kLanes == 16 && !is_amd() && count_ >= 6 * kPageLines ? 8 : 4;
     const int each = ceil_div(count_, streams);
     spans_[span_count_] = {line_at_hand(), streams};  // fills the last turns
     count_ = streams * each;
