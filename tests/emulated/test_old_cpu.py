@@ -1,5 +1,6 @@
 """The installed library itself, on an x86 CPU that has no AVX."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import pytest
 
 from tests.emulated.runners import ROOT, require
 
+# These force the instructions of the real CPU, which the emulated one lacks.
+FORCED_ISAS = ("OPENBLAS_CORETYPE", "ATEN_CPU_CAPABILITY", "KVSTORE_ISA")
 SOURCE = """
 import kvstore
 from tests.backends import DEFAULT
@@ -25,5 +28,6 @@ print(kvstore.info()["cpu_isas"])
 def test_a_cpu_without_avx_runs_the_portable_kernels():
     require("qemu-x86_64")
     command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", SOURCE]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    env = {name: value for name, value in os.environ.items() if name not in FORCED_ISAS}
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900)
     assert result.stdout.strip() == "['portable']", result.stderr
