@@ -12,9 +12,11 @@ constexpr int64_t kTasksPerSequence = 128;
 // Below this many keys a task's set-up and its first tile, which nothing prefetches, cost more than they gain.
 constexpr int64_t kFewestSplitKeys = 1024;
 // A bundle keeps all its tasks' state at hand, which pays only while that is small beside the keys that it reads.
+// Short tasks gain from a small one, as each has its first tile fetched by the one before.
 constexpr int kMostBundledHeads = 8;
+constexpr int kMostBundledShortTasks = 4;
 constexpr int kMostBundledRows = 16;
-constexpr int64_t kFewestBundledKeys = 512;
+constexpr int64_t kShortTaskKeys = 512;
 
 KeySource listed_keys(const AttendParams& params, int64_t token, int list) {
   int64_t count = params.visible.size[2];
@@ -69,10 +71,9 @@ void add_bundles(const AttendParams& params, const Sequence& sequence, int64_t f
   };
   const bool side_by_side =
       has_heads_side_by_side(params.k_pool) && has_heads_side_by_side(params.v_pool) && bundles_each(heads) >= 2;
-  int size = side_by_side                                               ? heads
-             : plan.tasks[first].keys.share.size() < kFewestBundledKeys ? 1
-                                                                        : lesser(heads, kMostBundledHeads);
-  while (!side_by_side && size > 1 && bundles_each(size) < 4) size = ceil_div(size, 2);
+  const bool is_short = plan.tasks[first].keys.share.size() < kShortTaskKeys;
+  int size = side_by_side ? heads : lesser(heads, is_short ? kMostBundledShortTasks : kMostBundledHeads);
+  while (!side_by_side && size > 1 && bundles_each(size) < (is_short ? 1 : 4)) size = ceil_div(size, 2);
   for (int head = 0; head < heads; head += size) {
     for (int64_t split = 0; split < splits; ++split)
       plan.bundles.push_back({first + head * splits + split, lesser(size, heads - head), side_by_side});
