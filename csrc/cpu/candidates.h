@@ -47,7 +47,9 @@ class Scan {
   /// Whether some of a row's open keys are kept from its candidates.
   bool is_cut_short(int row) const { return thresholds_[row] != -kInfinity; }
   /// The floats of scratch that `scan` needs.
-  int scratch_size() const { return sketches_ ? queries_.rows * kTile : params_.summaries.anchors * queries_.channels; }
+  int scratch_size() const {
+    return sketches_ ? queries_.rows * kRunTokens : params_.summaries.anchors * queries_.channels;
+  }
 
   /// From now on keeps about the `wanted` best of each row's `open_count` keys, going by a sample of `span`.
   void estimate_thresholds(KeyRange span, int64_t open_count, int64_t wanted) {
@@ -136,28 +138,49 @@ class Scan {
   void scan_keys(KeyRange keys, Found* found, float* scores, Lookahead& ahead) const {
     Passes passes(queries_);
     auto pacer = ahead.pace<SketchScorer::kPacedLines>(1.0f, kRunTokens / kTile * sketches_->pacer_steps());
-    for (int row = 0; row < queries_.rows; ++row) found[row].candidates.make_room(kRunTokens + kTakenBlindly);
-    for (int64_t first = keys.begin; first < keys.end; first += kTile) {
+    const int rows = queries_.rows;
+    for (int row = 0; row < rows; ++row) found[row].candidates.make_room(kRunTokens + kTakenBlindly);
+    // In a long sequence most tiles have no candidate for a row. Those that do are listed, without a branch.
+    Hit hits[kListedHits + 1];
+    int count = 0;
+    const auto keep_hits = [&] {
+      for (const Hit& hit : std::span(hits, std::exchange(count, 0))) keep(hit, found[hit.row].candidates);
+    };
+    for (int64_t first = keys.begin; first < keys.end; first += kTile, scores += rows * kTile) {
       const uint64_t open = score_tile(first, passes, scores, pacer);
-      for (int row = 0; row < queries_.rows && open != 0; ++row) {
-        keep(open & above_threshold(row, scores), first, scores + row * kTile, found[row].candidates);
+      for (int row = 0; row < rows && open != 0; ++row) {
+        const uint64_t above = open & above_threshold(row, scores);
+        hits[count] = {above, scores + row * kTile, static_cast<int32_t>(first), row};
+        count += above != 0 ? 1 : 0;
+        if (count > kListedHits) keep_hits();
         if (params_.top_p != 0.0f) found[row].mass.merge(mass_of(open, scores + row * kTile));
       }
     }
+    keep_hits();
   }
+
+  /// One row's candidates in one tile.
+  struct Hit {
+    uint64_t keys;
+    const float* scores;
+    int32_t first;
+    int row;
+  };
+  static constexpr int kListedHits = 32;
 
   /// A tile rarely has more candidates than this. Writing that many whether or not they exist spares a branch that
   /// could not be predicted.
   static constexpr int kTakenBlindly = 4;
 
-  KVSTORE_INLINE static void keep(uint64_t keys, int64_t first, const float* scores, Candidates& candidates) {
+  KVSTORE_INLINE static void keep(Hit hit, Candidates& candidates) {
+    uint64_t keys = hit.keys;
     Candidate* out = candidates.end();
     candidates.grow(__builtin_popcountll(keys));
     do {
       KVSTORE_UNROLL
       for (int i = 0; i < kTakenBlindly; ++i, keys &= keys - 1) {
         const int t = __builtin_ctzll(keys | uint64_t{1} << 63);
-        *out++ = {scores[t], static_cast<int32_t>(first + t)};
+        *out++ = {hit.scores[t], hit.first + t};
       }
     } while (keys != 0);
   }
@@ -217,7 +240,10 @@ class Scan {
 inline std::vector<Found> run_scans(const std::vector<const Scan*>& scans, KeyRange keys, int first_head, int heads,
                                     int threads) {
   // A span is one task. Sums of mass would change with the cuts, so those must not depend on the thread count.
-  const int64_t most_spans = scans[0]->sums_mass() ? 32 : 2 * threads - (threads == 1 ? 1 : 0);
+  // Otherwise few are best, unless they are so long that a thread which finishes early would wait for long.
+  constexpr int64_t kLongestSpan = 32768;
+  const int64_t shared_spans = threads == 1 ? 1 : greater<int64_t>(2 * threads, keys.size() / kLongestSpan);
+  const int64_t most_spans = scans[0]->sums_mass() ? 32 : shared_spans;
   const auto span_keys = round_up<int64_t>(ceil_div(keys.size(), most_spans), 4 * kRunTokens);
   const int64_t spans = ceil_div(keys.size(), span_keys);
   std::vector<Found> found(spans * heads);

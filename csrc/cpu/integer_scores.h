@@ -169,26 +169,34 @@ class IntegerScorer {
 
   /// Starts each score at the query times its key's centre, in float32, as centres can be far larger than the rest.
   void score_centres(const TileRows& tile, int count, int first_row, float* scores) const {
-    const int channels = groups_ * kGroup;
-    for (int t = 0, end = 0; t < count; t = end) {
-      const uint8_t* centre = tile.centres[t];
-      end = t + tile.centre_runs[t];
-      for (int row = first_row; row < rows_; row += 4) {
-        Vec sums[4] = {};
-        for (int c = 0; c < channels; c += kLanes) {
-          const Vec values = load_f16(centre + 2 * c);
-          for (int r = 0; r < 4; ++r)
-            sums[r] = fma(load(queries_ + lesser(row + r, rows_ - 1) * channels + c), values, sums[r]);
+    const int64_t channels = int64_t{groups_} * kGroup;
+    for (int t = 0; t < count;) {
+      // Two runs of keys at a time. The second may be empty.
+      const int middle = t + tile.centre_runs[t];
+      const int bounds[3] = {t, middle, middle < count ? middle + tile.centre_runs[middle] : middle};
+      const uint8_t* centres[2] = {tile.centres[t], tile.centres[middle < count ? middle : t]};
+      const bool whole_tile = t == 0 && middle == kTile / 2 && bounds[2] == kTile;
+      for_row_blocks<4>(first_row, rows_, [&](auto rows, int row) {
+        const auto products =
+            multiply_centres<rows.value, 2>(queries_ + row * channels, channels, [&](size_t i) { return centres[i]; });
+        KVSTORE_UNROLL
+        for (int i = 0; i < 2 * rows.value; ++i) {
+          float* out = scores + (row + i / 2) * kTile;
+          const float product = products[i % 2][i / 2];
+          if (whole_tile) {
+            for (int at = 0; at < kTile / 2; at += kLanes) store(out + i % 2 * kTile / 2 + at, splat(product));
+          } else {
+            fill_run(product, bounds[i % 2], bounds[i % 2 + 1], out);
+          }
         }
-        const Four products = sum_each(sums[0], sums[1], sums[2], sums[3]);
-        for (int r = 0; r < lesser(4, rows_ - row); ++r) {
-          float* out = scores + (row + r) * kTile;
-          int at = t;
-          for (; at + kLanes <= end; at += kLanes) store(out + at, splat(products[r]));
-          for (; at < end; ++at) out[at] = products[r];
-        }
-      }
+      });
+      t = bounds[2];
     }
+  }
+
+  KVSTORE_INLINE static void fill_run(float value, int at, int end, float* out) {
+    for (; at + kLanes <= end; at += kLanes) store(out + at, splat(value));
+    for (; at < end; ++at) out[at] = value;
   }
 
   template <int kRows, bool kMinimum>

@@ -1,4 +1,4 @@
-// The one matrix product, in registers, for three kinds of 32-bit word.
+// Matrix products in registers. The blocked one serves three kinds of 32-bit word.
 #pragma once
 
 #include "cpu/codecs.h"
@@ -48,6 +48,32 @@ KVSTORE_INLINE void add_outer_product(const Row& row, const Column& column, Vec*
       sum = fma(held[i], read, sum);
     }
   }
+}
+
+/// For each of kCount f16 rows `centre(i)`, its products with up to four `queries` [kRows, channels]. It takes two
+/// centres to hide the latency of the sums.
+template <int kRows, size_t kCount, class Centre>
+KVSTORE_INLINE std::array<Four, kCount> multiply_centres(const float* queries, int64_t channels, const Centre& centre) {
+  Vec sums[kCount * 4] = {};
+  for (int64_t group = 0; group < channels; group += kGroup) {
+    KVSTORE_UNROLL
+    for (int64_t c = group; c < group + kGroup; c += kLanes) {
+      Vec values[kCount];
+      KVSTORE_UNROLL
+      for (size_t i = 0; i < kCount; ++i) values[i] = load_f16(centre(i) + 2 * c);
+      KVSTORE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec query = load(queries + r * channels + c);
+        KVSTORE_UNROLL
+        for (size_t i = 0; i < kCount; ++i) sums[4 * i + r] = fma(query, values[i], sums[4 * i + r]);
+      }
+    }
+  }
+  std::array<Four, kCount> products;
+  KVSTORE_UNROLL
+  for (size_t i = 0; i < kCount; ++i)
+    products[i] = sum_each(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
+  return products;
 }
 
 /// A matrix of words, whatever they hold.

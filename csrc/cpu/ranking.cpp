@@ -81,7 +81,8 @@ void Ranking::sort_past(int64_t rank) {
 
 void KeySet::add(KeyRange keys) {
   for_words(keys, [this](int64_t word, uint64_t mask) {
-    size_ += std::popcount(mask & ~words_[word]);
+    const uint64_t added = mask & ~words_[word];
+    size_ += added == ~uint64_t{0} ? 64 : std::popcount(added);  // the baseline CPU counts bits slowly
     words_[word] |= mask;
   });
 }

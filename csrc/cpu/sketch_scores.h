@@ -1,8 +1,8 @@
 // Estimates scores from sketches. Four signs at a time index a table of the query's signed sums, in registers.
 #pragma once
 
+#include "cpu/products.h"
 #include "cpu/queries.h"
-#include "cpu/tiles.h"
 
 namespace kvstore::cpu {
 namespace {
@@ -34,6 +34,13 @@ class SketchScorer {
   /// Fills `scores` [rows, kTile] for the keys from `first`, a multiple of kTile, on. Passes over a sketch
   /// with no key among the bits of `wanted`.
   void score(int64_t first, uint64_t wanted, float* scores, Fetcher& pacer) const {
+    if constexpr (kScoresPairs) {
+      if (first + kTile <= limit_ && static_cast<uint32_t>(wanted) != 0 && wanted >> kHeaderTokens != 0) {
+        const Sketches<2> pair = {summaries_.of(stored_, first), summaries_.of(stored_, first + kHeaderTokens)};
+        if (read_as<int32_t>(pair[0]) == kHeaderTokens && read_as<int32_t>(pair[1]) == kHeaderTokens)
+          return score_sketches(pair, scores, pacer);
+      }
+    }
     for (int64_t key = first; key < lesser(first + kTile, limit_); key += kHeaderTokens) {
       if (static_cast<uint32_t>(wanted >> (key - first)) == 0) continue;
       const auto count = static_cast<int>(lesser<int64_t>(kHeaderTokens, limit_ - key));
@@ -41,7 +48,7 @@ class SketchScorer {
       if (count < kHeaderTokens || read_as<int32_t>(sketch) != count) {
         score_afresh(key, count, scores + key - first, pacer);
       } else {
-        score_sketch(sketch, scores + key - first, pacer);
+        score_sketches<1>({sketch}, scores + key - first, pacer);
       }
     }
   }
@@ -53,6 +60,12 @@ class SketchScorer {
   }
 
  private:
+  /// A tile's two sketches then share the loads of queries and tables, and hide each other's latency.
+  static constexpr bool kScoresPairs = kLanes == 16;
+  static_assert(kTile == 2 * kHeaderTokens);
+  template <size_t kCount>
+  using Sketches = std::array<const uint8_t*, kCount>;
+
   static constexpr int kVectorBytes = sizeof(Words);
   /// A vector of signs is half a column, one, or two.
   static constexpr int kStride = greater(kVectorBytes, kHeaderTokens);
@@ -99,51 +112,56 @@ class SketchScorer {
     const Buffer<float> scratch(kHeaderTokens * layout_.channels);
     const Buffer<uint8_t> sketch(layout_.bytes());
     make_sketch(stored_, key, count, scratch.data(), sketch.data());
-    score_sketch(sketch.data(), scores, pacer);
+    score_sketches<1>({sketch.data()}, scores, pacer);
   }
 
-  KVSTORE_INLINE void score_sketch(const uint8_t* sketch, float* scores, Fetcher& pacer) const {
+  template <size_t kCount>
+  KVSTORE_INLINE void score_sketches(Sketches<kCount> sketches, float* scores, Fetcher& pacer) const {
     for_row_blocks<4>(0, rows_,
-                      [&](auto rows, int row) { score_rows<rows.value>(sketch, row, scores + row * kTile, pacer); });
+                      [&](auto rows, int row) { score_rows<rows.value>(sketches, row, scores + row * kTile, pacer); });
   }
 
-  template <int kRows>
-  void score_rows(const uint8_t* sketch, int row, float* __restrict__ scores, Fetcher& shared_pacer) const {
-    Fetcher pacer = shared_pacer;
-    pacer.step();
+  template <int kRows, size_t kCount>
+  void score_rows(Sketches<kCount> sketches, int row, float* __restrict__ scores, Fetcher& shared_pacer) const {
     constexpr int kKeys = lesser(kVectorBytes, kHeaderTokens);
-    const int64_t channels = layout_.channels;
+    constexpr int kSums = kCount * kRows;  // by sketch, then by row
     const int64_t half = table_bytes() / 2;
-    const uint8_t* signs = sketch + layout_.signs();
+    const int64_t signs = layout_.signs();
     const uint8_t* tables = &tables_[row * 2 * half];
-
-    Vec centre_sums[4] = {};
-    for (int64_t group = 0; group < channels; group += kGroup) {
+    Fetcher pacer = shared_pacer;
+    const auto step_pacer = [&]() __attribute__((always_inline)) {
       KVSTORE_UNROLL
-      for (int64_t c = group; c < group + kGroup; c += kLanes) {
-        const Vec centre = load_f16(sketch + kSummaryCountBytes + 2 * c);
-        KVSTORE_UNROLL
-        for (int r = 0; r < kRows; ++r)
-          centre_sums[r] = fma(load(&rotated_[(row + r) * channels + c]), centre, centre_sums[r]);
-      }
-    }
-    const Four centres = sum_each(centre_sums[0], centre_sums[1], centre_sums[2], centre_sums[3]);
+      for (size_t s = 0; s < kCount; ++s) pacer.step();
+    };
+    step_pacer();
+    const auto centres = multiply_centres<kRows, kCount>(&rotated_[int64_t{row} * layout_.channels], layout_.channels,
+                                                         [&](size_t s) { return sketches[s] + kSummaryCountBytes; });
 
     for (int key = 0; key < kHeaderTokens; key += kKeys) {
       // Sums of bytes never carry, so they are made 16 bits at a time. Those are summed both whole and shifted down to
       // their odd keys; the even keys' sums are the difference.
-      Halves whole[kRows] = {};
-      Halves odd[kRows] = {};
+      Halves whole[kSums] = {};
+      Halves odd[kSums] = {};
       for (int64_t start = key; start < half; start += 4 * kStride) {
-        pacer.step();
-        Halves bytes[kRows] = {};
+        step_pacer();
+        Halves bytes[kSums] = {};
         const auto add_signs = [&](int64_t at) __attribute__((always_inline)) {
-          const Words both = in_register(load_as<Words>(signs + at));
-          const Words indices[2] = {both & 0x0f0f0f0f, shift_down(both, 4) & 0x0f0f0f0f};
+          Words indices[kCount][2];
+          KVSTORE_UNROLL
+          for (size_t s = 0; s < kCount; ++s) {
+            const Words both = in_register(load_as<Words>(sketches[s] + signs + at));
+            indices[s][0] = both & 0x0f0f0f0f;
+            indices[s][1] = shift_down(both, 4) & 0x0f0f0f0f;
+          }
           KVSTORE_UNROLL
           for (int i = 0; i < 2 * kRows; ++i) {
-            const Words entries = look_up(load_as<Words>(tables + i * half + at), indices[i % 2]);
-            bytes[i / 2] = in_register(bytes[i / 2] + reinterpret_cast<Halves>(entries));
+            const Words table = load_as<Words>(tables + i * half + at);
+            KVSTORE_UNROLL
+            for (size_t s = 0; s < kCount; ++s) {
+              Halves& sum = bytes[s * kRows + i / 2];
+              sum += reinterpret_cast<Halves>(look_up(table, indices[s][i % 2]));
+              KVSTORE_PIN(sum);
+            }
           }
         };
         add_signs(start);
@@ -153,24 +171,26 @@ class SketchScorer {
           add_signs(start + 3 * kStride);
         }
         KVSTORE_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          whole[r] += bytes[r];
-          odd[r] += bytes[r] >> 8;
+        for (int i = 0; i < kSums; ++i) {
+          whole[i] += bytes[i];
+          odd[i] += bytes[i] >> 8;
         }
       }
       KVSTORE_UNROLL
-      for (int r = 0; r < kRows; ++r) {
+      for (int i = 0; i < kSums; ++i) {
+        const int s = i / kRows;
+        const int r = i % kRows;
         Words sums[kKeys / kLanes];
-        join_byte_sums(reinterpret_cast<Words>(whole[r] - (odd[r] << 8)), reinterpret_cast<Words>(odd[r]), sums);
+        join_byte_sums(reinterpret_cast<Words>(whole[i] - (odd[i] << 8)), reinterpret_cast<Words>(odd[i]), sums);
         KVSTORE_UNROLL
         for (int v = 0; v < kKeys / kLanes; ++v) {
           const Vec product = fma(to_floats(sums[v]), splat(terms_[row + r].step), splat(terms_[row + r].offset));
-          store(scores + r * kTile + key + v * kLanes,
-                fma(product, load_bf16(sketch + layout_.scales() + 2 * (key + v * kLanes)), splat(centres[r])));
+          const Vec scales = load_bf16(sketches[s] + layout_.scales() + 2 * (key + v * kLanes));
+          store(scores + r * kTile + s * kHeaderTokens + key + v * kLanes, fma(product, scales, splat(centres[s][r])));
         }
       }
     }
-    pacer.step();
+    step_pacer();
     shared_pacer = pacer;
   }
 
