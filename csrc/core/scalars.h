@@ -74,8 +74,10 @@ KVSTORE_INLINE float from_bf16(uint16_t x) { return float_of(uint32_t{x} << 16);
 KVSTORE_INLINE uint16_t to_bf16(float x) {
   const uint32_t size = bits_of(x) & 0x7fffffffu;
   const uint32_t rounded = lesser((size + 0x7fffu + ((size >> 16) & 1u)) >> 16, 0x7f7fu);
-  const uint32_t special = size == 0x7f800000u ? 0x7f80u : 0x7fc0u;
-  return static_cast<uint16_t>((size < 0x7f800000u ? rounded : special) | ((bits_of(x) >> 16) & 0x8000u));
+  // Infinity and NaN round to the largest finite value, and are steps above it. GCC would make a choice a branch.
+  const uint32_t special =
+      static_cast<uint32_t>(size >= 0x7f800000u) + (static_cast<uint32_t>(size > 0x7f800000u) << 6);
+  return static_cast<uint16_t>((rounded + special) | ((bits_of(x) >> 16) & 0x8000u));
 }
 
 KVSTORE_INLINE float from_f16(uint16_t x) {
