@@ -22,19 +22,14 @@ LONG_CONTEXT = 8000
 LOSSY = {"q8_0": {"kv_dtype": "q8_0"}, "rot4": {"kv_dtype": "rot4"}, "sparse 1,024": {"sparse": kvstore.Sparse(1024)}}
 
 
-def _past(stock: Any, context: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """The keys and values of a short text, repeated. Random ones would make the logits chaotic in bf16."""
-    layers = stock(text_ids(min(context, 512)), use_cache=True, logits_to_keep=1).cache.layers
-    slots = torch.arange(context) % 512
-    return [(layer.keys[:, :, slots], layer.values[:, :, slots]) for layer in layers]
-
-
 def model_decode(suite: Suite) -> None:
-    """One decode step of SmolLM2-135M after 16 to 8,000 tokens."""
+    """One decode step of SmolLM2-135M after 16 to 8,000 tokens of text."""
     for name, dtype in DTYPES.items():
-        stock = load_model(dtype)
+        stock, ids = load_model(dtype), text_ids(LONG_CONTEXT + 1)
+        layers = stock(ids[:, :-1], use_cache=True, logits_to_keep=1).cache.layers
         for context in (16, 512, LONG_CONTEXT):
-            steps, label = Steps(stock, _past(stock, context), text_ids(1)), f"{name}, {context:,} tokens"
+            past = [(layer.keys[:, :, :context], layer.values[:, :, :context]) for layer in layers]
+            steps, label = Steps(stock, past, ids[:, context : context + 1]), f"{name}, {context:,} tokens"
             cases = {f"stock {label}": steps.stock, f"kvstore {label}": steps.ours}
             headline = (name, context) == ("bf16", LONG_CONTEXT)
             if headline:
