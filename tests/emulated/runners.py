@@ -6,6 +6,7 @@ import functools
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,10 @@ def build(kind):
         require("aarch64-linux-gnu-g++", "qemu-aarch64")
     elif kind.startswith("simde") and not Path("/usr/include/simde").is_dir():
         pytest.skip("SIMDe (libsimde-dev) is not installed")
+    if kind.startswith("simde"):
+        # Each spends minutes on one file, so they are built side by side.
+        with ThreadPoolExecutor(os.cpu_count()) as builders:
+            builders.map(make, [each.name for each in emulated() if each.name.startswith("simde")])
     if make(kind).returncode != 0:
         hint = "an intrinsic that SIMDe lacks belongs in simde_gaps.h\n" if kind.startswith("simde") else ""
         pytest.fail(f"the {kind} runner does not build\n{hint}{make(kind).stderr[:3000]}", pytrace=False)
