@@ -15,7 +15,7 @@ from kvstore.hf.layout import Patch
 from kvstore.hf.packing import Packing
 from kvstore.hf.passes import Pass
 from kvstore.hf.pool import PAD, UNKNOWN
-from kvstore.hf.stamps import COPIED, MEDIA, TOKEN_TYPES, UNMATCHED, is_plain_step, stamps_of
+from kvstore.hf.stamps import COPIED, MEDIA, TOKEN_TYPES, UNMATCHED, stamps_of
 from kvstore.hf.transaction import Transaction
 
 
@@ -161,16 +161,12 @@ class _Call:
         current = Pass(self.patch, batch.pool, packing, [prompt_end] * rows, inputs.get("position_ids"), stamps)
         return Transaction(self.cache, current)
 
-    def _stamps(self, inputs: dict[str, Any], ids: torch.Tensor, packing: Packing) -> torch.Tensor | None:
-        """None stands for zeros."""
+    def _stamps(self, inputs: dict[str, Any], ids: torch.Tensor, packing: Packing) -> torch.Tensor:
+        stamps = stamps_of(self.patch.model, inputs, ids, packing.rows)
         mask = inputs.get("attention_mask")
         # A stock cache stores its padding, so hiding that is no more than a prompt's own mask does.
         hides_tokens = packing.shown is not None and COPIED not in packing.rows[0].stamps[:1]
-        unmatched = hides_tokens or (mask is not None and getattr(mask, "ndim", None) != 2)
-        if ids.shape[1] == 1 and not (unmatched or packing.padded) and is_plain_step(inputs, packing.rows):
-            return None
-        stamps = stamps_of(self.patch.model, inputs, ids, packing.rows)
-        if unmatched:
+        if hides_tokens or (mask is not None and getattr(mask, "ndim", None) != 2):
             stamps[(stamps != MEDIA) & (ids != PAD)] = UNMATCHED
         return stamps
 

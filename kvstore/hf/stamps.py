@@ -51,14 +51,6 @@ def has_media(inputs: Mapping[str, Any]) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(others))
 
 
-def is_plain_step(inputs: Mapping[str, Any], rows: Sequence[Row]) -> bool:
-    """Whether one new token for each of some unpadded `rows` needs no stamp. Far quicker than `stamps_of`."""
-    if any(inputs.get(name) is not None for name in ("inputs_embeds", *TOKEN_TYPES)) or has_media(inputs):
-        return False
-    positions = inputs.get("position_ids")
-    return positions is None or positions.tolist() == [[row.length] for row in rows]
-
-
 def stamps_of(model: Any, inputs: Mapping[str, Any], ids: torch.Tensor, rows: Sequence[Row] = ()) -> torch.Tensor:
     """The stamps of a pass over `ids` [rows, slots] that continues `rows`, or starts anew: int64 [rows, slots]."""
     stamps, real, count = torch.zeros_like(ids, dtype=torch.int64), ids != PAD, ids.shape[1]
