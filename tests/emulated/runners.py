@@ -45,9 +45,9 @@ def build(kind):
     require("make")
     if kind == "qemu-neon":
         require("aarch64-linux-gnu-g++", "qemu-aarch64")
-    elif kind.startswith("simde") and not Path("/usr/include/simde").is_dir():
-        pytest.skip("SIMDe (libsimde-dev) is not installed")
-    if kind.startswith("simde"):
+    elif kind.startswith("simde"):
+        if not Path("/usr/include/simde").is_dir():
+            pytest.skip("SIMDe (libsimde-dev) is not installed")
         # Each spends minutes on one file, so they are built side by side.
         with ThreadPoolExecutor(os.cpu_count()) as builders:
             builders.map(make, [each.name for each in emulated() if each.name.startswith("simde")])
