@@ -1,0 +1,46 @@
+"""The models and prompts behind the `PagedCache` files in tests/saved, which the first release wrote."""
+
+import peft
+import torch
+
+import kvstore
+from kvstore.hf import PagedCache
+from tests.hf.models import build
+
+SPARSE = kvstore.Sparse(48, sink_tokens=4, local_tokens=8, dense_layers=0, selector="important")
+CASES = {
+    "plain": ("llama", {}),
+    "sparse": ("llama", {"kv_dtype": ("q8_0", "rot4"), "sparse": SPARSE}),
+    "streaming": ("llama", {"streaming": kvstore.Streaming(12, 3), "kv_dtype": "f16"}),
+    "sliding": ("gemma2", {"kv_dtype": "f16"}),
+    "hybrid": ("qwen3_next", {}),
+    "latent": ("deepseek_v3", {}),
+    "adapter": ("llama", {}),
+}
+
+
+def _pattern(count, offset):
+    """Numbers from 0 to 1008 that depend on no random generator."""
+    return (torch.arange(count) + offset) ** 2 * 7919 % 1009
+
+
+def model_for(name):
+    family, options = CASES[name]
+    model = build(family)
+    if name == "adapter":
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])).eval()
+    with torch.no_grad():
+        for number, (_, weight) in enumerate(sorted(model.named_parameters())):
+            values = (_pattern(weight.numel(), 31 * number) - 504) / 2048
+            weight.copy_(values.view(weight.shape) + (weight.ndim == 1))
+    return kvstore.patch(model, **options)
+
+
+def prompt(slots=45):
+    """Two rows, of which the second starts with padding."""
+    mask = (torch.arange(slots) >= torch.tensor([[0], [30]])).long()
+    return {"input_ids": (3 + _pattern(2 * slots, 0).view(slots, 2).T % 90) * mask, "attention_mask": mask}
+
+
+def fill(name, model):
+    return PagedCache(model).prefill(model, **prompt(40))

@@ -1,0 +1,35 @@
+"""`PagedCache` files of the first release open whole, and only in the model that made them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvstore.hf import PagedCache
+from tests.hf.models import assert_same_run, count_tokens, run
+from tests.hf.released import CASES, fill, model_for, prompt
+
+SAVED = Path(__file__).parents[1] / "saved"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_released_file_goes_on_as_a_new_cache_does(name):
+    model = model_for(name)
+    loaded, made = PagedCache.load(SAVED / f"format1-paged-{name}.safetensors", model), fill(name, model)
+    assert (loaded.token_ids, loaded.prompt_length, loaded.stats()) == (made.token_ids, 40, made.stats())
+    counts, options = count_tokens(model), CASES[name][1]
+    found = run(model, **prompt(), cache=loaded)
+    assert counts[0] == 2 * (45 if "sparse" in options else 5)  # retrieval observes a prompt's last queries anew
+    expected = run(model, **prompt(), cache=made)
+    if "kv_dtype" in options:  # another CPU may round a key to the neighbouring step
+        torch.testing.assert_close(found.logits[0], expected.logits[0], atol=0.01, rtol=0)
+    else:
+        assert_same_run(found, expected)
+
+
+def test_a_released_file_is_refused_by_other_weights():
+    model = model_for("plain")
+    with torch.no_grad():
+        model.model.layers[1].mlp.up_proj.weight[7, 3] += 1e-3
+    with pytest.raises(ValueError, match="its weights"):
+        PagedCache.load(SAVED / "format1-paged-plain.safetensors", model)
