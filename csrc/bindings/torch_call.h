@@ -54,7 +54,7 @@ class TorchCall final : public ops::Call {
     AtenTensorHandle handle = nullptr;
     check(aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides, torch_dtypes()[static_cast<size_t>(dtype)],
                                    device_.first, device_.second, &handle),
-          "could not allocate the result");
+          "out of memory: a kvstore operator has no room for its result");
     return static_cast<uint8_t*>(results_.emplace_back(handle).data_ptr());
   }
 
@@ -132,7 +132,7 @@ void boxed_operator(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*resu
     Device::run(op, call);
     call.return_results(stack);
   } catch (const std::invalid_argument& error) {
-    // Newer torch makes a RuntimeError of this. The mark lets kvstore/ops.py tell it from others.
+    // Newer torch makes a RuntimeError of this. The mark lets kvstore/native/operators.py tell it from others.
     throw std::invalid_argument(std::string("kvstore: ") + error.what());
   }
 }

@@ -13,6 +13,7 @@ struct Scoring {
   int64_t window = 0;      // 0: none
   int64_t sink_tokens = 0;
   Ints<1> first_keys;                // [batch]: earlier slots are left padding
+  Ints<1> query_first_keys;          // [tokens]: the first key that each query sees, never falling within a sequence
   View<const uint8_t, 2> tree_mask;  // [tokens, largest step]
 
   Floats<2> rope_cos, rope_sin;  // [positions, rotary_dim / 2]
@@ -89,7 +90,11 @@ struct Sequence {
 
   /// The places seen by any query placed from `earliest` to `latest`.
   KVSTORE_INLINE VisibleKeys visible_places(int64_t earliest, int64_t latest) const {
-    const int64_t first = scoring.first_keys ? scoring.first_keys(index) : 0;
+    int64_t first = scoring.first_keys ? scoring.first_keys(index) : 0;
+    if (scoring.query_first_keys && new_tokens > 0) {
+      const int64_t token = first_token + clamped<int64_t>(earliest - first_new_key(), 0, new_tokens - 1);
+      first = greater<int64_t>(first, scoring.query_first_keys(token));
+    }
     const int64_t end = scoring.lookahead < 0 ? length : lesser(length, latest + scoring.lookahead + 1);
     const int64_t begin = scoring.window > 0 ? greater(first, earliest - scoring.window + 1) : first;
     if (begin <= scoring.sink_tokens) return {{}, {first, end}};

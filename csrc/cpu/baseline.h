@@ -20,9 +20,9 @@
 
 #include "core/params.h"
 #include "core/softmax_state.h"
+#include "cpu/attend/plan.h"
 #include "cpu/buffer.h"
-#include "cpu/plan.h"
-#include "cpu/ranking.h"
+#include "cpu/select/ranking.h"
 #include "cpu/threads.h"
 
 #define KVSTORE_PRAGMA(text) _Pragma(#text)

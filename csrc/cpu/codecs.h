@@ -1,8 +1,8 @@
 // Each format's stored bytes, unpacked in registers.
 #pragma once
 
-#include "cpu/tiles.h"
-#include "cpu/vectors.h"
+#include "cpu/attend/tiles.h"
+#include "cpu/simd/vectors.h"
 
 namespace kvstore::cpu {
 namespace {

@@ -1,6 +1,6 @@
 #include "cpu/contents.h"
 
-#include "cpu/ranking.h"
+#include "cpu/select/ranking.h"
 #include "ops/require.h"
 
 namespace kvstore::cpu {
@@ -86,6 +86,16 @@ void check_rope(const Sequence& sequence) {
   for (int64_t key = stored; key < sequence.length; ++key) check(sequence.key_place(key), "key");
 }
 
+void check_query_first_keys(const Sequence& sequence) {
+  int64_t least = 0;
+  for (int64_t token = sequence.first_token; token < sequence.first_token + sequence.new_tokens; ++token) {
+    const int64_t first = sequence.scoring.query_first_keys(token);
+    require(first >= least, "query_first_keys[", token, "] is ", first, ", but must be at least ", least,
+            ": it cannot be negative, or fall within a sequence");
+    least = first;
+  }
+}
+
 void check_scoring(const QueryParams& params) {
   const Scoring& scoring = params.scoring;
   check_step(params.paging, params.q.tokens());
@@ -103,6 +113,7 @@ void check_scoring(const QueryParams& params) {
     if (scoring.mask && scoring.mask.channels() != 1)
       check_covers(scoring.mask.channels(), sequence.length, "mask", "tokens");
     if (scoring.k_positions) check_covers(scoring.k_positions.size[1], sequence.length, "k_positions", "tokens");
+    if (scoring.query_first_keys) check_query_first_keys(sequence);
     if (scoring.tree_mask) check_tree(sequence);
     if (scoring.rope_cos) check_rope(sequence);
   }

@@ -1,10 +1,10 @@
 // All the kernels, for the instruction set whose header from simd/ was included first.
 #pragma once
 
-#include "cpu/attend.h"
-#include "cpu/mass.h"
-#include "cpu/merge.h"
-#include "cpu/select.h"
+#include "cpu/attend/attend.h"
+#include "cpu/attend/mass.h"
+#include "cpu/attend/merge.h"
+#include "cpu/select/select.h"
 #include "cpu/storage.h"
 
 namespace kvstore::cpu {

@@ -87,6 +87,9 @@ void attend(Call& call, const Kernels& kernels) {
   if (params.visible) require_lists(params, params.visible.size[1], "visible has ");
   params.use_visible = read_ints(call, "use_visible", {{"batch", params.paging.batch()}});
   require(params.visible || !params.use_visible, "use_visible is given without visible");
+  params.scoring.query_first_keys = read_ints(call, "query_first_keys", {{"tokens", tokens}});
+  require(!(params.scoring.tree_mask && params.scoring.query_first_keys),
+          "tree_mask cannot be combined with query_first_keys");
   params.precise = call.get<bool>("precise") || params.scoring.rope_cos;
   params.out = rows_of(new_tensor(call, params.q.dtype, {tokens, heads, channels}));
   params.lse = view_of<float, 2>(new_tensor(call, Dtype::kF32, {tokens, heads}));
@@ -201,7 +204,7 @@ std::span<const Operator, kOperatorCount> operators() {
       {"attend",
        "(Tensor q, Tensor k_pool, Tensor? v_pool, " + step + formats + "int v_head_dim=0, " + scoring +
            "Tensor? relative_values=None, Tensor? sink_logits=None, Tensor? visible=None, "
-           "Tensor? use_visible=None, bool precise=False) -> (Tensor, Tensor)",
+           "Tensor? use_visible=None, bool precise=False, Tensor? query_first_keys=None) -> (Tensor, Tensor)",
        attend},
       {"select",
        "(Tensor q, Tensor k_pool, Tensor summaries, " + step + "str selector, int lists, int budget, SymInt width, " +

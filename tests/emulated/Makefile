@@ -3,9 +3,10 @@ CSRC := ../../csrc
 OUT := $(BUILD)/$(KIND)
 VARIANT := $(lastword $(subst -, ,$(KIND)))
 FLAGS := $(PRODUCT_FLAGS) -Wno-psabi -I$(CSRC) -MMD -MP
-SOURCES := $(VARIANT).cpp runner.cpp one_variant.cpp $(notdir $(wildcard $(CSRC)/ops/*.cpp $(CSRC)/cpu/*.cpp))
+SHARED := $(CSRC)/ops $(CSRC)/cpu $(CSRC)/cpu/attend $(CSRC)/cpu/select
+SOURCES := $(VARIANT).cpp runner.cpp one_variant.cpp $(notdir $(wildcard $(SHARED:=/*.cpp)))
 OBJECTS := $(SOURCES:%.cpp=$(OUT)/%.o)
-vpath %.cpp $(CSRC)/ops $(CSRC)/cpu $(CSRC)/cpu/variants
+vpath %.cpp $(SHARED) $(CSRC)/cpu/variants
 
 KERNEL_FLAGS := -D$(VARIANT)_kernels=only_kernels
 ifeq ($(KIND),qemu-neon)

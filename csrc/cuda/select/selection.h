@@ -1,4 +1,4 @@
-// What the four kernels of `select` share. They make the choice of cpu/select.h without its sequential loop:
+// What the four kernels of `select` share. They make the choice of cpu/select/select.h without its sequential loop:
 //
 //   open.cu    finds the allowed keys of each list, and takes the sink, local, reused and preselected ones
 //   score.cu   estimates a score for each query head and *item*: a key under `sketch`, and otherwise a block

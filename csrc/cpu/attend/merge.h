@@ -1,7 +1,7 @@
 // Joins finished attention results over disjoint keys.
 #pragma once
 
-#include "cpu/vectors.h"
+#include "cpu/simd/vectors.h"
 
 namespace kvstore::cpu {
 namespace {

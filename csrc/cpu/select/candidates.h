@@ -1,8 +1,8 @@
 // Scores one KV head's keys or blocks for one token, and keeps those that may be chosen.
 #pragma once
 
-#include "cpu/passes.h"
-#include "cpu/sketch_scores.h"
+#include "cpu/attend/passes.h"
+#include "cpu/select/sketch_scores.h"
 
 namespace kvstore::cpu {
 namespace {

@@ -1,8 +1,8 @@
 // A task's tiles in turn, each with its finished scores.
 #pragma once
 
-#include "cpu/passes.h"
-#include "cpu/scores.h"
+#include "cpu/attend/passes.h"
+#include "cpu/attend/scores.h"
 
 namespace kvstore::cpu {
 namespace {

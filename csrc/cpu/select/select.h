@@ -2,9 +2,9 @@
 // query head in turn. Pooling the heads' scores instead would let one head take the whole budget.
 #pragma once
 
-#include "cpu/candidates.h"
-#include "cpu/scored_tiles.h"
-#include "cpu/softmax.h"
+#include "cpu/attend/scored_tiles.h"
+#include "cpu/attend/softmax.h"
+#include "cpu/select/candidates.h"
 
 namespace kvstore::cpu {
 namespace {

@@ -1,8 +1,8 @@
 // Estimates scores from sketches. Four signs at a time index a table of the query's signed sums, in registers.
 #pragma once
 
-#include "cpu/products.h"
-#include "cpu/queries.h"
+#include "cpu/attend/queries.h"
+#include "cpu/simd/products.h"
 
 namespace kvstore::cpu {
 namespace {

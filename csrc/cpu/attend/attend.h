@@ -1,9 +1,9 @@
 // The one attention computation: for each tile, score, modify, fold into the softmax, add the values.
 #pragma once
 
-#include "cpu/scored_tiles.h"
-#include "cpu/softmax.h"
-#include "cpu/values.h"
+#include "cpu/attend/scored_tiles.h"
+#include "cpu/attend/softmax.h"
+#include "cpu/attend/values.h"
 
 namespace kvstore::cpu {
 namespace {

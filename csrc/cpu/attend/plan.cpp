@@ -1,4 +1,4 @@
-#include "cpu/plan.h"
+#include "cpu/attend/plan.h"
 
 #include "cpu/threads.h"
 

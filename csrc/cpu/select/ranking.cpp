@@ -1,4 +1,4 @@
-#include "cpu/ranking.h"
+#include "cpu/select/ranking.h"
 
 #include <algorithm>
 #include <bit>

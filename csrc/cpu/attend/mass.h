@@ -1,7 +1,7 @@
 // Sums each key's attention weight over a sequence's queries.
 #pragma once
 
-#include "cpu/scored_tiles.h"
+#include "cpu/attend/scored_tiles.h"
 
 namespace kvstore::cpu {
 namespace {

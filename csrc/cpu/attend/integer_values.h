@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/codecs.h"
-#include "cpu/products.h"
+#include "cpu/simd/products.h"
 
 namespace kvstore::cpu {
 namespace {

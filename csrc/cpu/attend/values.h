@@ -1,8 +1,8 @@
 // Adds a tile's values, weighted, to each row's totals.
 #pragma once
 
-#include "cpu/decoded_tile.h"
-#include "cpu/integer_values.h"
+#include "cpu/attend/decoded_tile.h"
+#include "cpu/attend/integer_values.h"
 
 namespace kvstore::cpu {
 namespace {

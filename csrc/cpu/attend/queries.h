@@ -1,7 +1,7 @@
 // A task's queries as float32, with their places.
 #pragma once
 
-#include "cpu/vectors.h"
+#include "cpu/simd/vectors.h"
 
 namespace kvstore::cpu {
 namespace {

@@ -1,9 +1,9 @@
 // Scaled products of a task's queries with a tile's keys, by the fastest route for the format and the row count.
 #pragma once
 
-#include "cpu/decoded_tile.h"
-#include "cpu/integer_scores.h"
-#include "cpu/queries.h"
+#include "cpu/attend/decoded_tile.h"
+#include "cpu/attend/integer_scores.h"
+#include "cpu/attend/queries.h"
 
 namespace kvstore::cpu {
 namespace {

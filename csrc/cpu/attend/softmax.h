@@ -1,7 +1,7 @@
 // The online softmax: turns tiles of scores into weights, keeping each row's maximum and sum.
 #pragma once
 
-#include "cpu/vectors.h"
+#include "cpu/simd/vectors.h"
 
 namespace kvstore::cpu {
 namespace {

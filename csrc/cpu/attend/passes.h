@@ -1,8 +1,8 @@
 // Short passes over a tile of scores: biases, masks and visibility. A hidden key's score becomes -infinity.
 #pragma once
 
-#include "cpu/queries.h"
-#include "cpu/tiles.h"
+#include "cpu/attend/queries.h"
+#include "cpu/attend/tiles.h"
 
 namespace kvstore::cpu {
 namespace {
