@@ -83,7 +83,7 @@ def wants_cuda() -> bool:
 
 
 def cuda_extension() -> CUDAExtension:
-    """A plain shared library, which kvstore/cuda.py loads."""
+    """A plain shared library, which kvstore/native/backends.py loads."""
     chosen = architectures()
     os.environ["TORCH_CUDA_ARCH_LIST"] = "" if chosen == ["native"] else ";".join(chosen)
     extension = CUDAExtension(

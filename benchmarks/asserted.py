@@ -6,7 +6,7 @@ from typing import Any
 import kvstore
 from kvstore.bench.timing import Case
 from kvstore.bench.workload import Filled, Shape, Stored, joined
-from kvstore.formats import KVDtype
+from kvstore.native.formats import KVDtype
 from tests import reference
 from tests.accuracy import assert_attention, relative_rms
 

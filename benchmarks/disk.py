@@ -34,7 +34,7 @@ def _read_bytes() -> int:
 
 def _drop_pages(cache: kvstore.KVCache) -> None:
     """Evict this cache's file from memory, and nothing else."""
-    file = cache._pool._file
+    file = cache.pool._file
     file._map.madvise(mmap.MADV_DONTNEED)
     os.fsync(file._descriptor)
     os.posix_fadvise(file._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -50,7 +50,7 @@ def _decode(directory: str | None, rounds: int, threads: int) -> Run:
     for k, v in SHAPE.chunks():
         cache.update(0, cache.extend([seq], [len(k)]), k, v)
     if directory is not None:
-        os.fsync(cache._pool._file._descriptor)  # or writing the prompt back would compete with the timed steps
+        os.fsync(cache.pool._file._descriptor)  # or writing the prompt back would compete with the timed steps
 
     def step_ms() -> float:
         """Each step has a new query, and so reads other keys."""

@@ -13,7 +13,7 @@ from benchmarks.model import Steps, load_model, load_tokenizer, patched, text_id
 from benchmarks.peers import llama_cpp as llama
 from benchmarks.suite import AbsentError, Suite, fastest
 from kvstore.bench.timing import Case, Timing
-from kvstore.hf.command import TimedStreamer
+from kvstore.cli.answer import TimedStreamer
 
 PROMPT_TOKENS, NEW_TOKENS = 4096, 32
 LLAMA_SETTINGS = {

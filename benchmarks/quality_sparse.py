@@ -15,6 +15,7 @@ import kvstore
 from benchmarks.quality import Scores, arguments, load, text
 from benchmarks.suite import Suite
 from kvstore.hf import PagedCache
+from kvstore.retrieval.settings import selector_of
 
 SELECTORS = ("sketch", "minmax", "mean", "max", "strided", "important")
 SHARES = (16, 8, 4, 2)  # budgets, as fractions of the context
@@ -141,7 +142,7 @@ def main() -> None:
         found[selector] = passkeys_found(model, tokenizer, reread(model, plain, prompt), keys)
         print(f"  {selector:<10}{scores[selector]}  {_marks(found[selector])}", flush=True)
 
-    suite, auto, at = Suite("quality_sparse"), kvstore.Sparse()._selector, budgets.index(budget)
+    suite, auto, at = Suite("quality_sparse"), selector_of(kvstore.Sparse()), budgets.index(budget)
     for oracle in ORACLES:
         suite.at_least(f"auto's mass over that of the {oracle}", recalls[auto][at] / recalls[oracle][at], 0.95)
     suite.at_most("auto's rise in perplexity, %", scores[auto].perplexity_rise_percent, 1.0)

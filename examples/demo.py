@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import kvstore
-from kvstore.hf.command import TimedStreamer
+from kvstore.cli.answer import TimedStreamer
 
 QUESTION = "According to the text above, what does the break statement do?"
 

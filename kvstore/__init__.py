@@ -5,16 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch  # noqa: F401 (the extension needs its libraries loaded)
 
-from . import ops, runtime  # noqa: F401 (importing ops registers the operators)
+from .blocks.step import Step
 from .cache import KVCache
 from .errors import CacheFullError, CorruptFileError, UnsupportedModelError
 from .flash import flash_attn_varlen_func, flash_attn_with_kvcache
-from .merge import merge_states
-from .options import RelativeBias, RelativeKV, Rope, alibi_slopes
-from .runtime import info
-from .sparse import Sparse
-from .step import Step
-from .streaming import Streaming
+from .native import backends as _backends
+from .native.backends import info
+from .native.merge import merge_states
+from .options import RelativeBias, RelativeKV, Rope, Streaming, alibi_slopes
+from .retrieval.settings import Sparse
 
 if TYPE_CHECKING:
     from . import distributed as distributed
@@ -41,7 +40,8 @@ __all__ = [
     "merge_states",
 ]
 
-runtime.apply_forced_isa()
+_backends.load_cuda()
+_backends.apply_forced_isa()
 
 
 def __getattr__(name: str) -> Any:

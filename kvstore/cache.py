@@ -1,39 +1,238 @@
-"""KVCache: attention, dense and sparse, over the stored tokens."""
+"""KVCache: checks each call, and hands it to the blocks, to retrieval or to the files."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
 
 import torch
-from torch.nn.functional import pad
 from typing_extensions import Unpack
 
-from . import saved_sequence
-from .files import FilePath, read_file, write_file
-from .history import Importance
-from .ops import call
-from .options import AttendOptions, as_float32, operator_arguments, scoring_arguments
-from .paged import PagedStore
-from .retrieval import Request, Retrieval
-from .sparse import Sparse
-from .step import SparseRows, Step
+from .blocks.device import DevicePool
+from .blocks.disk import DiskPool
+from .blocks.geometry import Geometry
+from .blocks.host import HOST
+from .blocks.pool import Pool, Storage
+from .blocks.sequences import Growth, Sequences
+from .blocks.staging import upload
+from .blocks.step import Span, Step, StepShape
+from .errors import checked_int, checked_range, checked_start
+from .files.container import FilePath, write_file
+from .files.sequence import export_sequence, import_sequence, read_sequence_file
+from .native import backends
+from .native.formats import KVDtype
+from .options import AttendOptions, as_float32, moved, operator_arguments
+from .retrieval import importance
+from .retrieval.selection import Queries, Retrieval, recall_of
+from .retrieval.settings import Sparse, selector_of
+from .retrieval.state import Importance, state_of
 
-# Added to queries so that a backward pass reaches attention, and raises, when only keys or values want a gradient.
-with torch.inference_mode(False):
-    _GRADIENT_PROBE = torch.zeros((), requires_grad=True, device="cpu")
+
+@dataclass(frozen=True)
+class CacheStats:
+    used_blocks: int
+    free_blocks: int | None  # None without max_tokens
+    block_bytes: int  # over all layers, with scales and summaries
+    used_bytes: int
+    sequences: int
+    tokens: int  # the sum of the sequences' lengths
 
 
-class KVCache(PagedStore):
-    """A paged KV cache for layers of one shape, retention and device. One thread uses it at a time."""
+class KVCache:
+    """A paged KV cache for layers of one shape, retention and device. One thread uses it at a time.
 
-    def __new__(cls, *args: Any, **options: Any) -> "KVCache":
-        if cls is KVCache and options.get("offload") is not None and str(options.get("device", "cpu")) != "cpu":
-            from .offload import OffloadedKVCache  # a subclass, so that other caches pay nothing for it
+    With `offload` and a GPU, `device`, the steps and the storage are the host's, and each call's tensors cross over.
+    """
 
-            return super().__new__(OffloadedKVCache)
-        return super().__new__(cls)
+    def __init__(
+        self,
+        num_layers: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        v_head_dim: int | None = None,
+        v_from_k: bool = False,
+        kv_dtype: KVDtype = "bf16",
+        block_size: int = 32,
+        max_tokens: int | None = None,
+        device: torch.device | str = "cpu",
+        window: int | None = None,
+        sink_tokens: int = 0,
+        sparse: Sparse | None = None,
+        offload: str | os.PathLike[str] | None = None,
+    ) -> None:
+        shape = Geometry.checked(num_layers, num_kv_heads, head_dim, v_head_dim, v_from_k, kv_dtype, block_size)
+        if sparse is not None and not isinstance(sparse, Sparse):
+            raise TypeError(f"sparse is {sparse!r}, but must be None or a kvstore.Sparse")
+        self.geometry = replace(shape, selector=selector_of(sparse), anchors=sparse.anchors) if sparse else shape
+        self.num_layers, self.num_kv_heads, self.block_size = shape.num_layers, shape.num_kv_heads, shape.block_size
+        self.head_dim, self.v_head_dim, self.v_from_k = shape.head_dim, shape.v_head_dim, shape.v_from_k
+        self.formats, self.sparse = shape.formats, sparse
+        self.max_tokens = None if max_tokens is None else checked_int("max_tokens", max_tokens, 1, 2**35)
+        self.window = None if window is None else checked_int("window", window, 1)
+        self.sink_tokens = checked_int("sink_tokens", sink_tokens, 0)
+        self.device = backends.kernel_device(device) if offload is None else HOST
+        self._caller_device = self.device if offload is None else backends.torch_device(device)
+
+        max_blocks = self.max_tokens and -(-self.max_tokens // self.block_size)
+        if self.device.type != "cpu":
+            self.pool: Pool = DevicePool(self.geometry, self.device)
+        else:
+            self.pool = (
+                Pool(self.geometry) if offload in (None, "cpu") else DiskPool(self.geometry, offload, max_blocks)
+            )
+        self.pool.reserve(max_blocks or 0, exactly=True)
+        self.sequences = Sequences(self.pool, max_blocks, self.window, self.sink_tokens)
+        self.retrieval = sparse and Retrieval(sparse, self.pool)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("a KVCache cannot be copied or pickled: use fork(), or save() and load()")
+
+    def new_sequence(self) -> int:
+        """Return the id of a new, empty sequence. Ids are never reused."""
+        return self.sequences.create().id
+
+    def length(self, seq: int) -> int:
+        return self.sequences.find(seq).length
+
+    def fork(self, seq: int, length: int | None = None) -> int:
+        """Return a new sequence that shares the first `length` of `seq`'s tokens until either is written."""
+        parent = self.sequences.find(seq)
+        return self.sequences.fork(parent, parent.length if length is None else length).id
+
+    def truncate(self, seq: int, length: int) -> None:
+        self.sequences.truncate(self.sequences.find(seq), length)
+
+    def free(self, seq: int) -> None:
+        self.sequences.free(self.sequences.find(seq))
+
+    def stats(self) -> CacheStats:
+        sequences, used = self.sequences, self.sequences.used
+        return CacheStats(
+            used_blocks=used,
+            free_blocks=None if sequences.max_blocks is None else sequences.max_blocks - used,
+            block_bytes=self.pool.block_bytes,
+            used_bytes=used * self.pool.block_bytes,
+            sequences=len(sequences.live),
+            tokens=sum(sequence.length for sequence in sequences.live.values()),
+        )
+
+    def storage(self, layer: int) -> Storage:
+        """Return the tensors that the operators take. Ask again after `extend`, as a pool without a cap grows."""
+        if not self.pool.storage:
+            self.pool.reserve(1)
+        return self.pool.storage[self.geometry.checked_layer(layer)]
+
+    def extend(
+        self,
+        seqs: Iterable[int],
+        counts: Iterable[int],
+        *,
+        decode: Iterable[bool] | None = None,
+        out: Step | None = None,
+    ) -> Step:
+        """Reserve `counts` more slots for `seqs` in every layer, all or nothing. `out` is a static step to refill."""
+        growth, flags = self.sequences.checked_step(seqs, counts, decode, writes=True)
+        if out is not None:
+            self._require_fit(out, growth)
+        self.sequences.extend(growth)
+        if out is None:
+            return self._plan(growth, flags, True).send(self.device)
+        vars(out).update(vars(self._plan(growth, flags, True, out.shape).send(self.device, out.staging)))
+        return out
+
+    def view(self, seqs: Iterable[int], counts: Iterable[int], *, decode: Iterable[bool] | None = None) -> Step:
+        """Return a step of `counts` queries at the end of what `seqs` hold. It adds nothing."""
+        return self._plan(*self.sequences.checked_step(seqs, counts, decode, writes=False), False).send(self.device)
+
+    def static_step(self, batch: int, tokens: int, max_length: int) -> Step:
+        """Return a step whose tensors keep their shapes and addresses when `extend(..., out=step)` refills it."""
+        if self.max_tokens is None:
+            raise ValueError("static_step needs a cache with max_tokens, so that the pool keeps its shape")
+        columns = self.sequences.blocks_for(checked_int("max_length", max_length, 1))
+        shape = StepShape(checked_int("batch", batch, 1), checked_int("tokens", tokens, 1), columns)
+        return self._plan([], [], True, shape).send(self.device)
+
+    def _plan(self, growth: Growth, decode: list[bool], writes: bool, static: StepShape | None = None) -> Step:
+        self.pool.reserve(1)
+        spans = [Span.at_end(sequence, count, flag) for (sequence, count), flag in zip(growth, decode, strict=True)]
+        step = Step(self.sequences, spans, writes, static)
+        step.static = static is not None
+        return self.retrieval.plan(step, self.retrieval.sparse) if self.retrieval else step
+
+    def _require_fit(self, step: Any, growth: Growth) -> None:
+        if not isinstance(step, Step) or not step.static or step.owner is not self.sequences:
+            raise ValueError("out must be a step that this cache's static_step made")
+        longest = max((sequence.length + count for sequence, count in growth), default=0)
+        for name, needed, room in (
+            ("batch", len(growth), step.shape.batch),
+            ("tokens", sum(count for _, count in growth), step.shape.tokens),
+            ("max_length", longest, step.shape.columns * self.block_size),
+        ):
+            if needed > room:
+                raise ValueError(f"this step needs {name} = {needed}, but out has room for {room}")
+
+    def _inward(self, value: Any) -> Any:
+        return value if self._caller_device == self.device else moved(value, self.device)
+
+    def _outward(self, value: Any) -> Any:
+        return value if self._caller_device == self.device else moved(value, self._caller_device)
+
+    def _tokens_of(self, step: Step) -> int | None:
+        """Check a step, and return its number of tokens. Compiled code cannot depend on either."""
+        if not isinstance(step, Step):
+            raise TypeError(f"step is {step!r}, but must come from extend or view")
+        if torch.compiler.is_compiling():
+            return None
+        step.require_fresh(self.sequences)
+        return step.shape.tokens
+
+    def update(self, layer: int, step: Step, k: torch.Tensor, v: torch.Tensor | None = None) -> None:
+        """Store a step's keys [tokens, kv_heads, head_dim] and values [tokens, kv_heads, v_head_dim]."""
+        layer, (k, v) = self.geometry.checked_layer(layer), self._inward((k, v))
+        self.geometry.check_tokens(k, v, self.device, self._tokens_of(step))
+        step.require_writable()
+        self.pool.write(layer, step, k, v)
+
+    def overwrite(self, layer: int, seq: int, start: int, k: torch.Tensor, v: torch.Tensor | None = None) -> None:
+        """Replace the stored tokens from `start` on. Forks keep their own."""
+        layer, sequence, (k, v) = self.geometry.checked_layer(layer), self.sequences.find(seq), self._inward((k, v))
+        self.geometry.check_tokens(k, v, self.device, None)
+        start = checked_start(start, len(k), sequence.length)
+        self.sequences.unshare(sequence, start, start + len(k))
+        self.pool.write(layer, self.view([seq], [len(k)], decode=[False]), k, v, upload([start], self.device))
+        if sequence.retrieval and len(k):
+            sequence.retrieval.note_overwrite(layer, start)
+
+    def get(
+        self, layer: int, seq: int, start: int = 0, stop: int | None = None, dtype: torch.dtype = torch.float32
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the stored keys and values from `start` to `stop`, each [tokens, kv_heads, head size]."""
+        layer, sequence = self.geometry.checked_layer(layer), self.sequences.find(seq)
+        start, stop = checked_range(start, stop, sequence.length)
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise TypeError(f"dtype is {dtype!r}, but must be a torch float type")
+        self.sequences.require_kept(sequence, start, stop)
+        return self._outward(tuple(x.to(dtype) for x in self.pool.read(layer, self.view([seq], [0]), start, stop)))
+
+    def _checked_queries(
+        self, layer: int, step: Step, q: torch.Tensor, options: Mapping[str, Any]
+    ) -> tuple[int, torch.Tensor, dict[str, Any]]:
+        """Return the layer, the queries on the cache's device, and the attend operator's keyword arguments."""
+        layer, q = self.geometry.checked_layer(layer), self._inward(q)
+        self.geometry.check_queries(q, self.device, self._tokens_of(step))
+        arguments = step.with_defaults(operator_arguments(self._inward(options), self.device) if options else {})
+        if self.sequences.has_holes and not torch.compiler.is_compiling():
+            self.sequences.require_no_hole(step, arguments)
+        return layer, q, arguments
+
+    def _attend(
+        self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any], sparse: Sparse | None, remember: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if sparse is None:
+            return self.pool.attend(layer, step, q, arguments)
+        retrieval = retrieval_of(self, "sparse")
+        return retrieval.attend(Queries(layer, retrieval.step_under(step, sparse), q, sparse, arguments), remember)
 
     @overload
     def attend(
@@ -55,143 +254,68 @@ class KVCache(PagedStore):
         self, layer: int, step: Step, q: torch.Tensor, *, return_lse: bool = False, **options: Unpack[AttendOptions]
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         """Return attention [tokens, heads, v_head_dim] for queries [tokens, heads, head_dim], and its LSE if asked."""
-        arguments = self._arguments(layer, step, q, options)
-        sparse, rows = self._sparsity(step, options)
-        if self._retrieval and sparse and rows:
-            chosen = None
-            if layer >= sparse.dense_layers:
-                chosen = self._retrieval.choose(self._request(layer, step, q, sparse, arguments), rows, remember=True)
-                arguments.update(visible=chosen, use_visible=rows.sequences)
-                self._pool.prefetch(layer, step, chosen)
-            self._retrieval.count(rows, chosen)
-        if self._wants_grad[layer] and not q.requires_grad:
-            q = q + _GRADIENT_PROBE
-        out, lse = self._attend(layer, step, q, arguments)
-        return (out, lse) if return_lse else out
+        layer, q, arguments = self._checked_queries(layer, step, q, options)
+        result = self._attend(layer, step, q, arguments, sparsity_of(self, options), remember=True)
+        return self._outward(result if return_lse else result[0])
 
     def select(self, layer: int, step: Step, q: torch.Tensor, **options: Unpack[AttendOptions]) -> torch.Tensor:
         """Return the keys that `attend` would read: int32 [tokens, lists, n], ascending and padded with -1."""
-        retrieval = self._require_retrieval("select")
-        arguments = self._arguments(layer, step, q, options)
-        if "visible" in arguments:
-            raise ValueError("visible cannot be given to select, which chooses the keys itself")
-        sparse, rows = self._sparsity(step, options)
-        request = self._request(layer, step, q, sparse or retrieval.sparse, arguments)
-        if not (sparse and rows) or layer < sparse.dense_layers:
-            return retrieval.visible_keys(request, None)
-        chosen = retrieval.choose(request, rows, remember=False)
-        if rows.tokens.all():
-            return chosen
-        others = retrieval.visible_keys(request, 1 - rows.tokens)
-        width = max(chosen.shape[2], others.shape[2])
-        return torch.maximum(*(pad(keys, (0, width - keys.shape[2]), value=-1) for keys in (chosen, others)))
+        retrieval = retrieval_of(self, "select", options)
+        layer, q, arguments = self._checked_queries(layer, step, q, options)
+        if (sparse := sparsity_of(self, options)) is None:
+            return self._outward(retrieval.visible_keys(Queries(layer, step, q, retrieval.sparse, arguments)))
+        return self._outward(retrieval.select(Queries(layer, retrieval.step_under(step, sparse), q, sparse, arguments)))
 
+    @torch.no_grad()
     def recall(self, layer: int, step: Step, q: torch.Tensor, **options: Unpack[AttendOptions]) -> torch.Tensor:
         """Return the share of dense attention's mass on the selected or `visible` keys, float32 [tokens, heads]."""
-        arguments = self._arguments(layer, step, q, options)
-        sparse, rows = self._sparsity(step, options)
+        layer, q, arguments = self._checked_queries(layer, step, q, options)
         arguments.pop("sink_logits", None)  # it is no key's mass
-        dense = self._attend(layer, step, q.detach(), {**arguments, "visible": None})[1]
-        if self._retrieval and sparse and rows and layer >= sparse.dense_layers:
-            chosen = self._retrieval.choose(self._request(layer, step, q, sparse, arguments), rows, remember=False)
-            arguments.update(visible=chosen, use_visible=rows.sequences)
-        kept = self._attend(layer, step, q.detach(), arguments)[1] if "visible" in arguments else dense
-        return torch.where(dense.isneginf(), 1.0, (kept - dense).exp().clamp(max=1.0))
+        kept = self._attend(layer, step, q, arguments, sparsity_of(self, options), remember=False)[1]
+        return self._outward(recall_of(self.pool.attend(layer, step, q, {**arguments, "visible": None})[1], kept))
 
     def observe(self, layer: int, step: Step, q: torch.Tensor, **options: Unpack[AttendOptions]) -> None:
         """Add these queries' dense attention weights to each key's importance."""
-        retrieval = self._require_retrieval("observe")
-        arguments = self._arguments(layer, step, q, options)
-        if "visible" in arguments:
-            raise ValueError("visible cannot be given to observe, which weighs every key")
-        with torch.no_grad():
-            lse = self._attend(layer, step, q, arguments)[1]
-            mass = lse.new_empty(len(step.cache_seqlens), q.shape[1], step._longest)
-            call(
-                torch.ops.kvstore._mass.default,
-                mass,
-                q,
-                self.storage(layer).k_pool,
-                lse,
-                step.block_table,
-                step.cache_seqlens,
-                step.cu_seqlens_q,
-                self.formats[0],
-                precise=arguments.get("precise", False),
-                **scoring_arguments(arguments),
-            )
-        totals: dict[int, torch.Tensor] = {}
-        for row, added in zip(step._rows, mass, strict=False):
-            seq = row.sequence.id
-            before = totals[seq] if seq in totals else self._importance(layer, seq, q.shape[1])
-            if before.shape[1] != q.shape[1]:
-                raise ValueError(f"q has {q.shape[1]} heads, but sequence {seq} has importance for {before.shape[1]}")
-            totals[seq] = before + added[:, : row.length].T
-        for seq, total in totals.items():
-            retrieval.histories[seq].importance[layer] = Importance.of(total, self.num_kv_heads)
+        retrieval_of(self, "observe", options)
+        layer, q, arguments = self._checked_queries(layer, step, q, options)
+        importance.observe(self.pool, layer, step, q, arguments)
 
     def importance(self, layer: int, seq: int) -> torch.Tensor:
         """Return each key's importance, float32 [length, heads]. Before any is known, zeros for each KV head."""
-        return self._importance(layer, seq, self.num_kv_heads)
+        retrieval_of(self, "importance")
+        layer, sequence = self.geometry.checked_layer(layer), self.sequences.find(seq)
+        return self._outward(importance.importance_by_head(self.pool, layer, sequence, self.num_kv_heads))
 
     def set_importance(self, layer: int, seq: int, values: torch.Tensor) -> None:
         """Replace each key's importance by `values` [length, heads]."""
-        retrieval = self._require_retrieval("set_importance")
-        self.storage(layer)
-        sequence = self._sequences.find(seq)
-        values = as_float32("values", values, self.device).detach().clone()
-        if (
-            values.dim() != 2
-            or len(values) != sequence.length
-            or values.shape[1] % self.num_kv_heads
-            or not values.shape[1]
-        ):
-            raise ValueError(
-                f"values has shape {list(values.shape)}, but must be [length = {sequence.length}, "
-                f"a multiple of kv_heads = {self.num_kv_heads}]"
-            )
-        if not values.isfinite().all():
-            raise ValueError("values holds NaN or infinity, but importance must be finite")
-        retrieval.histories[sequence.id].importance[layer] = Importance.of(values, self.num_kv_heads)
+        retrieval_of(self, "set_importance")
+        layer, sequence = self.geometry.checked_layer(layer), self.sequences.find(seq)
+        values = importance.checked_importance(self._inward(values), sequence.length, self.num_kv_heads, self.device)
+        state_of(sequence).importance[layer] = Importance.of(values.clone(), self.num_kv_heads)
 
     def anchors(self, layer: int, seq: int) -> torch.Tensor:
         """Return what a block selector scores, float32 [blocks, anchors, kv_heads, head_dim]."""
-        retrieval = self._require_retrieval("anchors")
-        storage, sequence = self.storage(layer), self._sequences.find(seq)
-        if retrieval.sparse._selector == "sketch":
-            raise ValueError(
-                f"selector is {retrieval.sparse.selector!r}, which keeps sketches of tokens and no anchors"
-            )
-        self._sequences.require_kept(sequence, 0, sequence.length)
-        step = self.view([sequence.id], [0])
-        return call(
-            torch.ops.kvstore._anchors.default,
-            storage.k_pool,
-            storage.summaries,
-            step.block_table[:, : len(sequence.blocks)],
-            step.cache_seqlens,
-            retrieval.sparse._selector,
-            retrieval.sparse.anchors,
-            self.formats[0],
-            self.head_dim,
-            retrieval.importance(layer, [sequence.id]),
-        )
+        selector = retrieval_of(self, "anchors").sparse.selector
+        layer, sequence = self.geometry.checked_layer(layer), self.sequences.find(seq)
+        if self.geometry.selector == "sketch":
+            raise ValueError(f"selector is {selector!r}, which keeps sketches of tokens and no anchors")
+        self.sequences.require_kept(sequence, 0, sequence.length)
+        return self._outward(importance.read_anchors(self.pool, layer, self.view([seq], [0])))
 
     def set_anchors(self, layer: int, seq: int, values: torch.Tensor) -> None:
         """Replace the anchors by `values`, shaped as `anchors` returns them, until a block is next written."""
-        shape = self.anchors(layer, seq).shape
-        if as_float32("values", values, self.device).shape != shape:
+        shape, values = self.anchors(layer, seq).shape, as_float32("values", self._inward(values), self.device)
+        if values.shape != shape:
             raise ValueError(f"values has shape {list(values.shape)}, but the anchors have {list(shape)}")
-        sequence = self._sequences.find(seq)
-        if not sequence.length:
-            return
-        self._sequences.unshare(sequence, 0, sequence.length)
-        counts, anchors = self._pool.anchor_views(layer, self.head_dim)
-        blocks = torch.tensor(sequence.blocks, device=self.device)
-        firsts = torch.arange(0, sequence.length, self.block_size, device=self.device)
-        counts[blocks] = (sequence.length - firsts).clamp(max=self.block_size).int()[:, None]
-        anchors[blocks] = values.detach().to(anchors).transpose(1, 2)
-        self._require_retrieval("set_anchors").histories[sequence.id].anchored_layers |= {layer}
+        if (sequence := self.sequences.find(seq)).length:
+            self.sequences.unshare(sequence, 0, sequence.length)
+            blocks = dict(enumerate(sequence.blocks))
+            importance.write_anchors(self.pool, int(layer), sequence, blocks, values.transpose(1, 2))
+
+    def read_counts(self) -> tuple[int, int]:
+        """Return how many keys sparse queries have read in all layers, and how many dense attention would have."""
+        read, dense = self.retrieval.counts.tolist() if self.retrieval else (0, 0)
+        return round(read), round(dense)
 
     def save(self, path: FilePath, seq: int) -> None:
         """Write a sequence to a file. If this fails or is killed, the previous file stays whole."""
@@ -199,86 +323,43 @@ class KVCache(PagedStore):
 
     def load(self, path: FilePath) -> int:
         """Return a new sequence with a file's tokens. Block size, device, `sparse` and `offload` may have changed."""
-        tensors, metadata = read_file(path)
-        if metadata:
-            raise ValueError(f"{path} was not written by KVCache.save: it holds {', '.join(metadata)}")
-        return self.import_sequence(tensors)
+        return self.import_sequence(read_sequence_file(path))
 
     def export_sequence(self, seq: int) -> dict[str, torch.Tensor]:
         """Return a copy of what `save` writes, as named tensors on the host."""
-        return saved_sequence.export_sequence(self, seq)
+        return export_sequence(self.sequences, self.sequences.find(seq))
 
     def import_sequence(self, tensors: Mapping[str, torch.Tensor]) -> int:
         """Return a new sequence from what `export_sequence` gave. All or nothing."""
-        return saved_sequence.import_sequence(self, tensors)
+        return import_sequence(self.sequences, tensors).id
 
-    def read_counts(self) -> tuple[int, int]:
-        """Return how many keys sparse queries have read in all layers, and how many dense attention would have."""
-        if self._retrieval is None:
-            return 0, 0
-        return round(self._retrieval.read_keys.item()), round(self._retrieval.dense_keys.item())
 
-    def _require_retrieval(self, what: str) -> Retrieval:
-        if self._retrieval is None:
-            raise ValueError(f"{what} needs a cache that was made with sparse=kvstore.Sparse(...)")
-        return self._retrieval
+def retrieval_of(cache: KVCache, what: str, options: Mapping[str, Any] | None = None) -> Retrieval:
+    """The cache's retrieval, for the call `what`. If that takes `options`, it looks at every key itself."""
+    if cache.retrieval is None:
+        raise ValueError(f"{what} needs a cache that was made with sparse=kvstore.Sparse(...)")
+    if options and options.get("visible") is not None:
+        raise ValueError(f"visible cannot be given to {what}, which looks at every key itself")
+    return cache.retrieval
 
-    def _importance(self, layer: int, seq: int, default_heads: int) -> torch.Tensor:
-        retrieval = self._require_retrieval("importance")
-        self.storage(layer)
-        sequence = self._sequences.find(seq)
-        known = retrieval.histories[sequence.id].importance.get(layer)
-        if known is None:
-            return torch.zeros(sequence.length, default_heads, dtype=torch.float32, device=self.device)
-        return pad(known.by_head, (0, 0, 0, sequence.length - len(known.by_head)))
 
-    def _arguments(self, layer: int, step: Step, q: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Check a call, and return the attend operator's keyword arguments for it."""
-        self.storage(layer)
-        self._check_step(step, "q", q)
-        if q.shape[-1] != self.head_dim:
-            raise ValueError(f"q has shape {list(q.shape)}, but the cache's head_dim is {self.head_dim}")
-        arguments = operator_arguments(options, self.device) if options else {}
-        if self.window is not None:
-            arguments.setdefault("window", self.window)
-            arguments.update(released_blocks=step.released_blocks, sink_blocks=self._sequences.sink_blocks)
-            if self._sequences.has_holes and not torch.compiler.is_compiling():
-                saved_sequence.require_no_hole(self, step, arguments)
-        if self.sink_tokens:
-            arguments.setdefault("sink_tokens", self.sink_tokens)
-        return arguments
+def sparsity_of(cache: KVCache, options: Mapping[str, Any]) -> Sparse | None:
+    """The settings that apply to a call with these options; None for dense attention."""
+    override = options.get("sparse")
+    if cache.retrieval is None and (override is None or override is False):
+        return None
+    sparse = retrieval_of(cache, "sparse").settings(override)
+    if sparse is None or options.get("visible") is not None:
+        return None
+    if options.get("rope") is not None:
+        raise ValueError("rope cannot be combined with retrieval, which would score unrotated keys; pass sparse=False")
+    return sparse
 
-    def _sparsity(self, step: Step, options: Mapping[str, Any]) -> tuple[Sparse | None, SparseRows | None]:
-        """Return the settings that apply to a call, and its sparse queries."""
-        override = options.get("sparse")
-        if self._retrieval is None and (override is None or override is False):
-            return None, None
-        retrieval = self._require_retrieval("sparse")
-        sparse = retrieval.settings(override)
-        if sparse is None or options.get("visible") is not None:
-            return None, None
-        if options.get("rope") is not None:
-            raise ValueError(
-                "rope cannot be combined with retrieval, which would score unrotated keys; pass sparse=False"
-            )
-        return sparse, step._sparse if override is None else retrieval.sparse_rows(step, sparse)
 
-    def _request(self, layer: int, step: Step, q: torch.Tensor, sparse: Sparse, arguments: dict[str, Any]) -> Request:
-        return Request(layer, step, q, self._pool.storage[layer], sparse, scoring_arguments(arguments))
-
-    def _attend(
-        self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        storage = self._pool.storage[layer]
-        return call(
-            torch.ops.kvstore.attend.default,
-            q,
-            storage.k_pool,
-            storage.v_pool,
-            step.block_table,
-            step.cache_seqlens,
-            step.cu_seqlens_q,
-            *self.formats,
-            self.v_head_dim,
-            **arguments,
-        )
+def cache_beside(cache: KVCache, max_tokens: int | None) -> KVCache:
+    """An empty cache that draws on the pool of `cache`, under a cap of its own. The two must take turns."""
+    other = object.__new__(KVCache)
+    max_blocks = max_tokens and cache.sequences.blocks_for(max_tokens)
+    sequences = Sequences(cache.pool, max_blocks, cache.window, cache.sink_tokens)
+    vars(other).update(vars(cache), max_tokens=max_tokens, sequences=sequences)
+    return other

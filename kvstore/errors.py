@@ -54,3 +54,16 @@ def checked_tensor(name: str, value: Any, device: torch.device) -> torch.Tensor:
     if value.device != device:
         raise ValueError(f"{name} is on {value.device}, but must be on {device}")
     return value
+
+
+def checked_range(start: Any, stop: Any, length: int) -> tuple[int, int]:
+    """Return `start` and `stop`, which is `length` by default, as positions in a sequence of that length."""
+    stop = length if stop is None else checked_int("stop", stop, 0, length, IndexError)
+    return checked_int("start", start, 0, stop, IndexError), stop
+
+
+def checked_start(start: Any, tokens: int, length: int) -> int:
+    """Return `start` as a position from which a sequence of that length has `tokens` to overwrite."""
+    if (start := checked_int("start", start, 0, length, IndexError)) + tokens > length:
+        raise IndexError(f"start is {start} and k has {tokens} tokens, but the sequence has {length}")
+    return start

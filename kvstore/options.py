@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 
 from .errors import checked_bool, checked_float, checked_int, checked_tensor
-from .formats import LARGEST_FLOAT32
-from .sparse import Sparse
+from .native.formats import LARGEST_FLOAT32
+from .retrieval.settings import Sparse
 
 
 class RelativeBias(NamedTuple):
@@ -31,6 +32,26 @@ class Rope(NamedTuple):
     cos: torch.Tensor  # [positions, rotary_dim / 2]
     sin: torch.Tensor
     interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """Keep the first `sink_tokens` and the latest `window` tokens, with positions counted inside the cache.
+
+    The window includes the token being read, so the model never sees more than `sink_tokens + window` positions.
+    """
+
+    window: int = 1020
+    sink_tokens: int = 4
+
+    def __post_init__(self) -> None:
+        for name, least in (("window", 1), ("sink_tokens", 0)):
+            object.__setattr__(self, name, checked_int(name, getattr(self, name), least))
+
+    @property
+    def span(self) -> int:
+        """The most tokens that a query sees."""
+        return self.sink_tokens + self.window
 
 
 class AttendOptions(TypedDict, total=False):
@@ -56,7 +77,7 @@ class AttendOptions(TypedDict, total=False):
 
 
 # Arguments of the attend operator that have no bearing on a key's score.
-_NOT_SCORING = ("relative_values", "sink_logits", "visible", "precise")
+_NOT_SCORING = ("relative_values", "sink_logits", "visible", "precise", "query_first_keys")
 
 
 def alibi_slopes(heads: int, max_bias: float = 8.0) -> torch.Tensor:
@@ -66,6 +87,18 @@ def alibi_slopes(heads: int, max_bias: float = 8.0) -> torch.Tensor:
     whole = 2 ** math.floor(math.log2(heads))
     steps = [head + 1.0 for head in range(whole)] + [head + 0.5 for head in range(heads - whole)]
     return torch.tensor([2 ** (-max_bias * step / whole) for step in steps], dtype=torch.float32)
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """Return a tensor, or a tuple or dict with tensors in it, on `device`. Anything else is returned as it is."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if isinstance(value, dict):
+        return {name: moved(item, device) for name, item in value.items()}
+    if isinstance(value, tuple):
+        items = [moved(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value
 
 
 def _saturated(tensor: torch.Tensor) -> torch.Tensor:

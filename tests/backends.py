@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 import kvstore
-from kvstore import _C, cuda
+from kvstore import _C
+from kvstore.native.backends import obstacle
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Gpu(Backend):
 
 
 GPU = Gpu("cuda", "cuda")
-NO_GPU = cuda.obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is none"
+NO_GPU = obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is none"
 DEFAULT = Backend("default")
 
 

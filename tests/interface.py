@@ -24,7 +24,7 @@ def parameters(function):
 def _of_class(name, kind):
     found = {}
     if not issubclass(kind, Exception) and kind is not kvstore.Step:  # only a cache makes a step
-        found[name] = parameters(kind)
+        found[name] = parameters(kind if issubclass(kind, tuple) else kind.__init__)
     for base in reversed([base for base in kind.__mro__ if base.__module__.startswith("kvstore")]):
         for member, value in vars(base).items():
             if not member.startswith("_") and (inspect.isroutine(value) or isinstance(value, property)):

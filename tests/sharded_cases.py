@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import kvstore
 from kvstore.distributed import ShardedKVCache
+from kvstore.retrieval.settings import budget_at
 from tests.accuracy import FORMATS, assert_same
 from tests.backends import DEFAULT
 from tests.batch import Batch
@@ -172,7 +173,7 @@ def retrieval_by_tokens(group, settings):
                 assert listed == list(range(position + 1))
                 continue
             assert {*range(4), *needles, *range(position - 39, position + 1)} <= set(listed)
-            assert listed[-1] == position and len(listed) <= sparse._budget_at(position + 1, 32)
+            assert listed[-1] == position and len(listed) <= budget_at(sparse, position + 1, 32)
     whole = plain.cache.view(plain.seqs, counts)
     torch.testing.assert_close(cache.recall(0, step, q), plain.cache.recall(0, whole, q, visible=chosen))
     q, drawn = plain.queries(7), RandomOptions(sharded, counts)
@@ -212,7 +213,7 @@ def on_disk(group, shard, directory):
     sharded, plain = twins(group, shard, [900], offload=directory, sparse=kvstore.Sparse(200, **FIXED))
     q = plain.queries(1)
     chosen = sharded.cache.select(0, sharded.cache.view([0], [1]), q)
-    with mock.patch("kvstore.disk._pages_read", return_value=2**40):
+    with mock.patch("kvstore.blocks.disk._pages_read", return_value=2**40):
         torch.testing.assert_close(sharded.attend(0, q), plain.attend(0, q, visible=chosen))
 
 

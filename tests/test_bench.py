@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from kvstore import KVCache
-from kvstore.bench import command, machine, timing, workload
+from kvstore.bench import machine, timing, workload
 from kvstore.bench.timing import Case, measure
 from kvstore.bench.workload import Shape, joined
+from kvstore.cli import bench as command
 from kvstore.cli import main
 from tests import reference
 from tests.accuracy import INTEGER_RMS_ERROR

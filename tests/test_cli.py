@@ -13,7 +13,7 @@ import transformers
 
 import kvstore
 from kvstore.cli import main
-from kvstore.prompt_file import read_prompt
+from kvstore.cli.prompt_file import read_prompt
 from tests.hf.models import VOCABULARY, build
 
 TEXT = "Zoë\u2019s café\nopens at nine.\n"

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 
 import kvstore
-from kvstore import files
+from kvstore.files import container as files
 from tests.accuracy import assert_same
 from tests.batch import Batch
 
@@ -77,7 +77,7 @@ def test_every_damaged_file_is_refused_and_changes_nothing(saved):
     assert_same(batch.stored(), stored)
 
 
-def test_other_files_are_told_apart(saved, monkeypatch):
+def test_other_files_are_told_apart(saved):
     batch, path = saved
     safetensors.torch.save_file({"weight": torch.ones(2)}, path)
     with pytest.raises(kvstore.CorruptFileError, match="not a saved cache"):
@@ -85,10 +85,8 @@ def test_other_files_are_told_apart(saved, monkeypatch):
     files.write_file(path, {}, {"paged_cache": ""})
     with pytest.raises(ValueError, match=r"not written by KVCache\.save"):
         batch.cache.load(path)
-    with monkeypatch.context() as newer:
-        newer.setattr(files, "FORMAT_VERSION", 2)
-        batch.cache.save(path, batch.seqs[0])
-    with pytest.raises(kvstore.CorruptFileError, match="format version 2"):
+    files.write_file(path, batch.cache.export_sequence(batch.seqs[0]), {}, version=3)
+    with pytest.raises(kvstore.CorruptFileError, match="format version 3"):
         batch.cache.load(path)
 
 

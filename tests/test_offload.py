@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvstore
-from kvstore import disk
+from kvstore.blocks import disk
 from tests.accuracy import FORMATS, assert_same
 from tests.backends import DEFAULT
 from tests.batch import Batch
@@ -127,7 +127,7 @@ def test_a_cold_cache_asks_for_just_the_rows_that_it_will_read(tmp_path, monkeyp
     chosen = cache.select(1, step, q)
     chosen = chosen.repeat_interleave(4 // chosen.shape[1], 1)
     wanted = {x for seq in (0, 2) for h in range(4) for x in cache.get(1, seq)[1][chosen[seq, h], h // 2, 0].tolist()}
-    assert set(cache._pool.parts[1][1].flatten().view(torch.float32)[asked[1][1] // 4].tolist()) == wanted
+    assert set(cache.pool.parts[1][1].flatten().view(torch.float32)[asked[1][1] // 4].tolist()) == wanted
 
 
 @pytest.mark.parametrize("failure", [errno.ENOSPC, errno.EDQUOT])

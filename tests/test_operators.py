@@ -18,7 +18,7 @@ REFUSED = (ValueError, IndexError)
 
 def run(name, arguments):
     """Raises ValueError for a wrong argument under every version of torch, as the raw operator cannot."""
-    return kvstore.ops.call(getattr(ops, name).default, **arguments)
+    return kvstore.native.operators.call(getattr(ops, name).default, **arguments)
 
 
 def test_every_operator_has_a_call_here():

@@ -18,7 +18,7 @@ def by_position(entries):
 
 @pytest.fixture(scope="module")
 def current():
-    return json.loads(json.dumps(describe(cli._parser())))
+    return json.loads(json.dumps(describe(cli.make_parser())))
 
 
 @pytest.mark.parametrize("name", RELEASED)

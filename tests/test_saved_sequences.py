@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvstore
-from kvstore.saved_sequence import encode_description
+from kvstore.files.sequence import encode_description
 from tests.accuracy import FORMATS, assert_same
 from tests.batch import Batch
 

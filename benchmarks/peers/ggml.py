@@ -10,7 +10,7 @@ from benchmarks.suite import AbsentError
 from kvstore.bench.machine import MIB
 from kvstore.bench.timing import Case
 from kvstore.bench.workload import CHUNK_TOKENS, Shape
-from kvstore.formats import FLOAT_DTYPES
+from kvstore.native.formats import FLOAT_DTYPES
 
 try:
     import ggml

@@ -18,7 +18,7 @@ from benchmarks.suite import AbsentError
 from kvstore.bench.machine import huge_page_buffer
 from kvstore.bench.timing import Case
 from kvstore.bench.workload import CHUNK_TOKENS, Shape, copies_beyond_l3
-from kvstore.formats import FLOAT_DTYPES
+from kvstore.native.formats import FLOAT_DTYPES
 
 BLOCK_TOKENS = 128  # vLLM's default on a CPU
 HEAD_DIMS = [64, 128, 256]  # all of its sizes would take five times as long to compile

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kvstore.runtime import info
+from kvstore.native.backends import info
 
 MIB = 2**20
 UNKNOWN_L3_BYTES = 64 * MIB  # more than most have, as too small a guess would leave data in the cache

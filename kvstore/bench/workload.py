@@ -11,9 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvstore.bench import machine
 from kvstore.bench.timing import Case
+from kvstore.blocks.step import Step
 from kvstore.cache import KVCache
-from kvstore.formats import FLOAT_DTYPES, KVDtype, parse_kv_dtype
-from kvstore.step import Step
+from kvstore.native.formats import FLOAT_DTYPES, KVDtype, parse_kv_dtype
 
 Stored = tuple[torch.Tensor, torch.Tensor]
 

@@ -2,22 +2,32 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
 from typing_extensions import Unpack
 
-from ..errors import LONGEST_SEQUENCE, NO_BACKWARD, checked_int, checked_tensor
-from ..files import FilePath
-from ..formats import KVDtype
-from ..memory import HOST
-from ..offload import moved, usable_device
-from ..options import AttendOptions
-from ..paged import CacheStats
-from ..sparse import Sparse
+from ..blocks.host import HOST
+from ..cache import CacheStats, retrieval_of
+from ..errors import (
+    LONGEST_SEQUENCE,
+    NO_BACKWARD,
+    checked_int,
+    checked_range,
+    checked_start,
+    checked_tensor,
+)
+from ..files.container import FilePath
+from ..native.backends import torch_device
+from ..native.formats import KVDtype
+from ..options import AttendOptions, moved
+from ..retrieval.importance import checked_importance
+from ..retrieval.selection import recall_of
+from ..retrieval.settings import Sparse
 from . import saving
-from .checks import check_options, check_rows
+from .checks import check_options
 from .heads import HeadShards
 from .ranks import Ranks
 from .shards import ShardedStep, Shards
@@ -60,7 +70,7 @@ class ShardedKVCache:
         shard: Literal["heads", "tokens"] = "heads",
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        self.device, self.shard = usable_device(device), shard
+        self.device, self.shard = torch_device(device), shard
         self._ranks = Ranks(group, self.device)
         options: dict[str, Any] = {"v_head_dim": v_head_dim, "v_from_k": v_from_k, "block_size": block_size}
         options.update(window=window, sink_tokens=sink_tokens, sparse=sparse)
@@ -80,6 +90,7 @@ class ShardedKVCache:
             for name in (name for name in other if other[name] != settings[0][name]):
                 raise ValueError(f"{name} is {settings[0][name]!r} on rank 0, but {other[name]!r} on rank {rank}")
         self._local = self._shards.local
+        self._geometry = replace(self._local.geometry, num_kv_heads=self.num_kv_heads)
         self._lengths: dict[int, int] = {}
         self._wanting_grad: set[int] = set()  # layers whose newest keys or values do
 
@@ -93,7 +104,7 @@ class ShardedKVCache:
 
     def _find(self, seq: Any) -> tuple[int, int]:
         """Return a sequence's id, as an int, and its length."""
-        seq = self._local._sequences.find(seq).id
+        seq = self._local.sequences.find(seq).id
         return seq, self._lengths[seq]
 
     def length(self, seq: int) -> int:
@@ -138,29 +149,36 @@ class ShardedKVCache:
         self, seqs: Iterable[int], counts: Iterable[int], *, decode: Iterable[bool] | None = None
     ) -> ShardedStep:
         """Reserve `counts` more slots for `seqs`, on all ranks or on none."""
-        ids, counts, flags = self._requests(seqs, counts, decode)
-        if len(set(ids)) < len(ids):
-            raise ValueError(f"seqs is {ids}, but must not repeat a sequence")
-        lengths = [self._lengths[seq] + count for seq, count in zip(ids, counts, strict=True)]
-        if max(lengths, default=0) > LONGEST_SEQUENCE:
-            raise ValueError(f"counts is {counts}, which takes a sequence past {LONGEST_SEQUENCE} tokens")
-        own = [
-            self._shards.held(seq, length) - self._local.length(seq) for seq, length in zip(ids, lengths, strict=True)
-        ]
-        sequences = self._local._sequences
-        self._ranks.agree(lambda: sequences.extend(list(zip(map(sequences.find, ids), own, strict=True)), True))
-        step = ShardedStep(self._local.extend(ids, own, decode=flags), ids, lengths, counts, flags)
-        self._lengths.update(zip(ids, lengths, strict=True))
+        own: list[int] = []
+
+        def check() -> dict[str, Any]:
+            call = self._checked_step(seqs, counts, decode, writes=True)
+            if max(call["lengths"], default=0) > LONGEST_SEQUENCE:
+                raise ValueError(f"counts is {call['counts']}, which takes a sequence past {LONGEST_SEQUENCE} tokens")
+            for seq, length in zip(call["seqs"], call["lengths"], strict=True):
+                own.append(self._shards.held(seq, length) - self._local.length(seq))
+            sequences = self._local.sequences
+            sequences.extend(list(zip(map(sequences.find, call["seqs"]), own, strict=True)), check_only=True)
+            return call
+
+        call = self._ranks.checked(check)
+        step = ShardedStep(self._local.extend(call["seqs"], own, decode=call["decode"]), **call)
+        self._lengths.update(zip(step.seqs, step.lengths, strict=True))
         return step
 
     def view(self, seqs: Iterable[int], counts: Iterable[int], *, decode: Iterable[bool] | None = None) -> ShardedStep:
-        ids, counts, flags = self._requests(seqs, counts, decode)
-        lengths = [self._lengths[seq] for seq in ids]
-        return ShardedStep(self._local.view(ids, counts, decode=flags), ids, lengths, counts, flags)
+        call = self._ranks.checked(lambda: self._checked_step(seqs, counts, decode, writes=False))
+        return ShardedStep(self._local.view(call["seqs"], call["counts"], decode=call["decode"]), **call)
 
-    def _requests(self, seqs: Any, counts: Any, decode: Any) -> tuple[list[int], list[int], list[bool]]:
-        requests = self._local._requests(seqs, counts, decode)
-        return [row[0].id for row in requests], [row[1] for row in requests], [row[2] for row in requests]
+    def _checked_step(self, seqs: Any, counts: Any, decode: Any, writes: bool) -> dict[str, Any]:
+        """The fields of a `ShardedStep`."""
+        growth, flags = self._local.sequences.checked_step(seqs, counts, decode, writes)
+        return {
+            "seqs": [sequence.id for sequence, _ in growth],
+            "lengths": [self._lengths[sequence.id] + count * writes for sequence, count in growth],
+            "counts": [count for _, count in growth],
+            "decode": flags,
+        }
 
     def _here(self, value: Any) -> Any:
         """With `offload`, the rank's own cache is on the host."""
@@ -168,18 +186,14 @@ class ShardedKVCache:
 
     def _check_step(self, layer: int, step: Any) -> int:
         """Return the step's number of tokens."""
-        self._local.storage(layer)
+        self._geometry.checked_layer(layer)
         if not isinstance(step, ShardedStep):
             raise TypeError(f"step is {step!r}, but must come from this cache's extend or view")
-        step.local._require_fresh(self._local._sequences)
+        step.local.require_fresh(self._local.sequences)
         return sum(step.counts)
 
     def _tokens(self, layer: int, k: Any, v: Any, count: int | None) -> tuple[torch.Tensor, torch.Tensor | None]:
-        check_rows("k", k, self.device, count, self.num_kv_heads, self._local.head_dim)
-        if not self._local.v_from_k:
-            check_rows("v", v, self.device, len(k), self.num_kv_heads, self._local.v_head_dim)
-        elif v is not None:
-            raise ValueError("v must be None, as v_from_k takes the values from the keys")
+        self._geometry.check_tokens(k, v, self.device, count)
         wants_grad = k.requires_grad or (v is not None and v.requires_grad)
         (self._wanting_grad.add if wants_grad else self._wanting_grad.discard)(layer)
         return self._here((k.detach(), None if v is None else v.detach()))
@@ -187,40 +201,38 @@ class ShardedKVCache:
     def update(self, layer: int, step: ShardedStep, k: torch.Tensor, v: torch.Tensor | None = None) -> None:
         """Store this rank's share of a step's keys and values. Nothing is sent."""
         count = self._check_step(layer, step)
-        if not step.local._writes:
-            raise ValueError("step came from view, which reserves no slots; use extend, or overwrite")
+        step.local.require_writable()
         self._shards.update(layer, step, *self._tokens(layer, k, v, count))
 
     def overwrite(self, layer: int, seq: int, start: int, k: torch.Tensor, v: torch.Tensor | None = None) -> None:
-        self._local.storage(layer)
+        self._geometry.checked_layer(layer)
         (seq, length), (k, v) = self._find(seq), self._tokens(layer, k, v, None)
-        start = checked_int("start", start, 0, length, IndexError)
-        if start + len(k) > length:
-            raise IndexError(f"start is {start} and k has {len(k)} tokens, but the sequence has {length}")
+        start = checked_start(start, len(k), length)
         self._prepare_write(seq, start, start + len(k))
         self._shards.overwrite(layer, seq, start, k, v)
 
     def _prepare_write(self, seq: int, start: int, stop: int) -> None:
         """Make sure that every rank has room to copy shared blocks. If any must, steps go stale on all."""
-        sequences, held = self._local._sequences, self._shards.held
+        sequences, held = self._local.sequences, self._shards.held
         sequence = sequences.find(seq)
+        self._ranks.agree({"seq": seq, "length": self._lengths[seq], "start": start, "stop": stop})
         if any(self._ranks.gather(lambda: sequences.unshare(sequence, held(seq, start), held(seq, stop), True))):
-            sequences._changed(sequence)
+            sequences.note_change(sequence)
 
     def get(
         self, layer: int, seq: int, start: int = 0, stop: int | None = None, dtype: torch.dtype = torch.float32
     ) -> tuple[torch.Tensor, torch.Tensor]:
         seq, length = self._find(seq)
-        stop = length if stop is None else checked_int("stop", stop, 0, length, IndexError)
-        start = checked_int("start", start, 0, stop, IndexError)
+        start, stop = checked_range(start, stop, length)
+        self._ranks.agree({"layer": self._geometry.checked_layer(layer), "seq": seq, "start": start, "stop": stop})
         own = self._shards.held(seq, start), self._shards.held(seq, stop)
         parts = self._ranks.gather(lambda: moved(self._local.get(layer, seq, *own, dtype=dtype), HOST))
         k, v = (self._shards.join_tokens(seq, start, stop, list(side)) for side in zip(*parts, strict=True))
         return k.to(self.device), v.to(self.device)
 
     def _queries(self, layer: int, step: Any, q: Any, options: Any) -> tuple[torch.Tensor, dict[str, Any]]:
-        check_rows("q", q, self.device, self._check_step(layer, step), None, self._local.head_dim)
-        q, options = self._here(q.detach()), {name: self._here(value) for name, value in options.items()}
+        self._geometry.check_queries(q, self.device, self._check_step(layer, step))
+        q, options = self._here((q.detach(), options))
         check_options(options, step, q, self.num_kv_heads)
         return q, options
 
@@ -242,9 +254,7 @@ class ShardedKVCache:
         return (out, lse) if return_lse else out
 
     def select(self, layer: int, step: ShardedStep, q: torch.Tensor, **options: Unpack[AttendOptions]) -> torch.Tensor:
-        self._local._require_retrieval("select")
-        if options.get("visible") is not None:
-            raise ValueError("visible cannot be given to select, which chooses the keys itself")
+        retrieval_of(self._local, "select", options)
         return self._shards.select(layer, step, *self._queries(layer, step, q, options)).to(self.device)
 
     def recall(self, layer: int, step: ShardedStep, q: torch.Tensor, **options: Unpack[AttendOptions]) -> torch.Tensor:
@@ -256,7 +266,7 @@ class ShardedKVCache:
             self._shards.attend(layer, step, *self._queries(layer, step, q, {**plain, "visible": keys}))[1]
             for keys in (None, visible)
         )
-        return torch.where(dense.isneginf(), 1.0, (kept - dense).exp().clamp(max=1.0))
+        return recall_of(dense, kept)
 
     def _by_heads(self, what: str) -> HeadShards:
         if not isinstance(self._shards, HeadShards):
@@ -266,7 +276,8 @@ class ShardedKVCache:
     def observe(self, layer: int, step: ShardedStep, q: torch.Tensor, **options: Unpack[AttendOptions]) -> None:
         shards, (q, checked) = self._by_heads("observe"), self._queries(layer, step, q, options)
         self._ranks.agree(
-            lambda: self._local.observe(layer, step.local, shards.own_heads(q, 1), **shards.own_options(checked))
+            step.call(layer, checked),
+            lambda: self._local.observe(layer, step.local, shards.own_heads(q, 1), **shards.own_options(checked)),
         )
 
     def importance(self, layer: int, seq: int) -> torch.Tensor:
@@ -276,12 +287,8 @@ class ShardedKVCache:
         )
 
     def set_importance(self, layer: int, seq: int, values: torch.Tensor) -> None:
-        shards, shape = self._by_heads("set_importance"), checked_tensor("values", values, self.device).shape
-        if len(shape) != 2 or shape[1] % self.num_kv_heads or not values.isfinite().all():
-            raise ValueError(
-                f"values has shape {list(shape)}, but must be [length, a multiple of kv_heads = {self.num_kv_heads}] "
-                "and finite"
-            )
+        shards = self._by_heads("set_importance")
+        values = checked_importance(values, self.length(seq), self.num_kv_heads, self.device)
         self._local.set_importance(layer, seq, self._here(shards.own_heads(values, 1)))
 
     def anchors(self, layer: int, seq: int) -> torch.Tensor:

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from ..errors import checked_tensor
-from ..formats import FLOAT_DTYPES
+from ..native.formats import FLOAT_DTYPES
 from ..options import operator_arguments
 from .shards import Options, ShardedStep
 
@@ -24,22 +23,8 @@ def _require_shape(name: str, tensor: torch.Tensor, meaning: str, *sizes: Contai
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{meaning}]")
 
 
-def check_rows(name: str, value: Any, device: torch.device, tokens: int | None, heads: int | None, size: int) -> None:
-    """`None` allows any number."""
-    tensor = checked_tensor(name, value, device)
-    meaning = ", ".join(
-        what if count is None else f"{what} = {count}"
-        for what, count in (("tokens", tokens), ("heads", heads), ("head size", size))
-    )
-    _require_shape(name, tensor, meaning, *(_ANY if count is None else [count] for count in (tokens, heads, size)))
-    if tensor.dtype not in FLOAT_DTYPES.values():
-        raise TypeError(f"{name} is {tensor.dtype}, but must be float32, float16 or bfloat16")
-
-
 def check_options(options: Options, step: ShardedStep, q: torch.Tensor, kv_heads: int) -> None:
     tokens, heads, _ = q.shape
-    if heads == 0 or heads % kv_heads:
-        raise ValueError(f"q has {heads} heads, but must have a multiple of kv_heads = {kv_heads}")
     arguments = operator_arguments(options, q.device) if options else {}
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     if not tensors:

@@ -6,7 +6,7 @@ import torch
 
 from ..cache import KVCache
 from ..options import RelativeBias, RelativeKV
-from ..sparse import Sparse
+from ..retrieval.settings import Sparse
 from .ranks import Ranks
 from .shards import Options, ShardedStep, Shards, Tensors
 
@@ -55,6 +55,7 @@ class HeadShards(Shards):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         own, group = self.own_options(options), q.shape[1] // self.kv_heads
         outs, lses = self.ranks.gather_states(
+            step.call(layer, options),
             lambda: self.local.attend(layer, step.local, self.own_heads(q, 1), return_lse=True, **own),
             (len(q), len(self._shares[0]) * group, self.local.v_head_dim),  # no share is larger than the first
             q.dtype,

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..blocks.staging import upload
+from ..blocks.step import Step
 from ..cache import KVCache
-from ..sparse import Sparse
-from ..step import Row, Step, int_tensor
+from ..retrieval.settings import Sparse, budget_at, selector_of
 from .runs import RUN_TOKENS, Deal, index_of, position_of
 from .shards import ShardedStep
 
@@ -33,8 +34,8 @@ class Stretch(NamedTuple):
 
 def local_step(local: KVCache, step: ShardedStep, rows: list[tuple[int, int, int]], writes: bool = False) -> Step:
     """Each of `rows` is a row of `step`, a length and a number of tokens."""
-    made = [Row(*step.local._rows[row][:2], length, count, False) for row, length, count in rows]
-    return Step(local._sequences, made, local.device, writes)
+    spans = [step.local.spans[row]._replace(length=length, tokens=count, decode=False) for row, length, count in rows]
+    return Step(local.sequences, spans, writes).send(local.device)
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Part:
         self.retrieval_plan: Any = None
 
     def by_stretch(self, values: list[int]) -> torch.Tensor:
-        return int_tensor(values, self.local.device).long()
+        return upload(values, self.local.device).long()
 
     @cached_property
     def stretch_of_token(self) -> torch.Tensor:
@@ -164,10 +165,10 @@ class Part:
 def retrieved_share(sparse: Sparse, length: int, block_size: int, deal: Deal) -> int | None:
     """How many keys a rank retrieves for a query with `length` keys behind it, or None if it reads them all."""
     fixed = sparse.sink_tokens + sparse.local_tokens
-    room = max(sparse._budget_at(length, block_size) - fixed, deal.ranks * block_size)
+    room = max(budget_at(sparse, length, block_size) - fixed, deal.ranks * block_size)
     if length <= fixed + room:
         return None
-    unit = 1 if sparse._selector == "sketch" else block_size
+    unit = 1 if selector_of(sparse) == "sketch" else block_size
     return (room // unit + deal.ranks - 1 - deal.turn) // deal.ranks * unit
 
 

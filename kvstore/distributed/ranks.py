@@ -1,6 +1,7 @@
 """Collectives that carry errors: what fails on one rank is raised on all, and no rank is left waiting."""
 
 import contextlib
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,7 +12,9 @@ from ..errors import CacheFullError, CorruptFileError
 
 Result = TypeVar("Result")
 
-REPORT_BYTES = 256  # ahead of each rank's data: 0, or which of `_KINDS` it raised, counted from 1, and the message
+# Ahead of each rank's data: which of `_KINDS` it raised, counted from 1, and the message; or 0 and its call's digest.
+REPORT_BYTES = 256
+PIECE_BYTES = 64 << 20  # of a saved sequence at a time: under NCCL each piece goes through the GPUs
 _KINDS = (CacheFullError, CorruptFileError, FileNotFoundError, OSError, ValueError, TypeError, IndexError, KeyError)
 
 
@@ -25,6 +28,17 @@ def _reported(rank: int, report: bytes) -> Exception:
     return (*_KINDS, RuntimeError)[report[0] - 1](f"on rank {rank}: {message}")
 
 
+def _bytes_of(tensors: dict[str, torch.Tensor], name: str) -> torch.Tensor:
+    return (
+        tensors[name].view(-1).view(torch.uint8) if name in tensors else torch.empty(0, dtype=torch.uint8, device="cpu")
+    )
+
+
+def _require_same(calls: list[Any], own: object) -> None:
+    if (rank := next((rank for rank, call in enumerate(calls) if call != calls[0]), None)) is not None:
+        raise ValueError(f"every rank must make the same calls, but ranks 0 and {rank} differ; this one has {own}")
+
+
 class Ranks:
     def __init__(self, group: "dist.ProcessGroup | None", device: torch.device) -> None:
         if not (dist.is_available() and dist.is_initialized()):
@@ -34,12 +48,22 @@ class Ranks:
         self.group, self.device = group, device
         self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
 
-    def agree(self, check: Callable[[], object]) -> None:
-        """Return only if `check` returns on every rank."""
-        self._gather_bytes(lambda _: check(), 0, wait=True)
+    def agree(self, call: object, check: Callable[[], object] = lambda: None) -> None:
+        """Return only if `check` returns on every rank, and all have the same description of the `call`."""
+        self._gather_bytes(call, lambda _: check(), 0, wait=True)
+
+    def checked(self, check: Callable[[], Result]) -> Result:
+        """Return what `check` does, if it gives the same on every rank."""
+        result: list[Result] = []
+        self.agree(result, lambda: result.append(check()))
+        return result[0]
 
     def gather_states(
-        self, attend: Callable[[], tuple[torch.Tensor, torch.Tensor]], shape: tuple[int, int, int], dtype: torch.dtype
+        self,
+        call: object,
+        attend: Callable[[], tuple[torch.Tensor, torch.Tensor]],
+        shape: tuple[int, int, int],
+        dtype: torch.dtype,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return every rank's output [ranks, *shape] and LSE, in one collective. A rank may have fewer heads."""
         tokens, heads, channels = shape
@@ -54,9 +78,11 @@ class Ranks:
                 room[:, : result.shape[1]] = result
 
         # Reading the reports would stall a GPU in every layer. There, a rank that failed gives the others NaN.
-        return views(self._gather_bytes(fill, lse_bytes + out_bytes + -out_bytes % 4, self.device.type == "cpu"))
+        return views(self._gather_bytes(call, fill, lse_bytes + out_bytes + -out_bytes % 4, self.device.type == "cpu"))
 
-    def _gather_bytes(self, fill: Callable[[torch.Tensor], object], size_bytes: int, wait: bool) -> torch.Tensor:
+    def _gather_bytes(
+        self, call: object, fill: Callable[[torch.Tensor], object], size_bytes: int, wait: bool
+    ) -> torch.Tensor:
         own = torch.zeros(REPORT_BYTES + size_bytes, dtype=torch.uint8, device=self.device)
         every = own.new_empty(self.count, len(own))
         try:
@@ -66,10 +92,14 @@ class Ranks:
             own[: len(report)], own[REPORT_BYTES:] = own.new_tensor(list(report)), 0xFF
             dist.all_gather(list(every), own, self.group)
             raise
+        if wait:
+            own[1:5] = own.new_tensor(list(zlib.crc32(repr(call).encode()).to_bytes(4, "little")))
         dist.all_gather(list(every), own, self.group)
-        for rank, failed in enumerate(every[:, 0].tolist() if wait else ()):
-            if failed:
-                raise _reported(rank, bytes(every[rank, :REPORT_BYTES].tolist()))
+        reports = [bytes(report) for report in every[:, :REPORT_BYTES].tolist()] if wait else []
+        for rank, report in enumerate(reports):
+            if report[0]:
+                raise _reported(rank, report)
+        _require_same(reports, call)
         return every[:, REPORT_BYTES:]
 
     def gather(self, work: Callable[[], Result]) -> list[Result]:
@@ -88,11 +118,28 @@ class Ranks:
                 raise _reported(rank, report)
         return [result for _, result in every]
 
-    def gather_on_first(self, own: Result) -> list[Result] | None:
-        every: list[Any] | None = [None] * self.count if self.rank == 0 else None
-        with self._on_device():
-            dist.gather_object(own, every, group=self.group, group_dst=0)
-        return every
+    def gather_on_first(self, own: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]] | None:
+        """Return every rank's tensors on the first, and None on the others. All are on the host, and contiguous."""
+        listed = self.gather(lambda: {name: (tensor.shape, tensor.dtype) for name, tensor in own.items()})
+        every: list[dict[str, torch.Tensor]] = []
+
+        def allocate() -> None:
+            for kinds in listed if self.rank == 0 else ():
+                every.append(
+                    {name: torch.empty(size, dtype=kind, device="cpu") for name, (size, kind) in kinds.items()}
+                )
+
+        self.agree("save", allocate)
+        for name in sorted({name for kinds in listed for name in kinds}):
+            most_bytes = max(kinds[name][0].numel() * kinds[name][1].itemsize for kinds in listed if name in kinds)
+            for start in range(0, most_bytes, each_bytes := PIECE_BYTES // self.count):
+                pieces: Any = [None] * self.count if self.rank == 0 else None
+                with self._on_device():
+                    piece = _bytes_of(own, name)[start : start + each_bytes].clone()
+                    dist.gather_object(piece, pieces, group=self.group, group_dst=0)
+                for tensors, piece in zip(every, pieces or (), strict=True):
+                    _bytes_of(tensors, name)[start : start + each_bytes] = piece
+        return every or None
 
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         """NCCL sends objects through the current device."""

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..options import scoring_arguments
-from ..retrieval import Request
-from ..sparse import Sparse
-from ..step import Step, int_tensor
+from ..blocks.staging import upload
+from ..blocks.step import Step
+from ..cache import retrieval_of
+from ..retrieval.selection import Queries
+from ..retrieval.settings import Sparse, stateful_field
 from .parts import Part, local_step
 
 
@@ -20,16 +21,8 @@ class _Plan(NamedTuple):
 
 
 def check_sparse(sparse: Any) -> None:
-    if not isinstance(sparse, Sparse):
-        return
-    for name, refused in (
-        ("reuse_tokens", sparse.reuse_tokens > 1),
-        ("reuse_layers", sparse.reuse_layers > 1),
-        ("preselect", sparse.preselect > 0),
-        ("selector", sparse.selector == "important"),
-    ):
-        if refused:
-            raise ValueError(f"{name}={getattr(sparse, name)!r} cannot be combined with shard='tokens'")
+    if isinstance(sparse, Sparse) and (field := stateful_field(sparse)):
+        raise ValueError(f"{field} cannot be combined with shard='tokens'")
 
 
 def _plan(part: Part, sparse: Sparse) -> _Plan:
@@ -42,8 +35,8 @@ def _plan(part: Part, sparse: Sparse) -> _Plan:
     return _Plan(
         replace(sparse, budget=part.budget, sink_tokens=0, local_tokens=0),
         local_step(part.local, part.whole, [(stretch.row, end, 1) for stretch, _, end in rows]),
-        int_tensor(sinks, part.local.device),
-        int_tensor([key for keys in fixed for key in keys], part.local.device).view(len(rows), 1, width),
+        upload(sinks, part.local.device),
+        upload(fixed, part.local.device)[:, None],
     )
 
 
@@ -51,9 +44,8 @@ def choose(part: Part, layer: int, q: torch.Tensor, sparse: Sparse, arguments: d
     """Return the indices that a sparse part's queries read, int32 [tokens, lists, n], with -1 among them."""
     if part.retrieval_plan is None:
         part.retrieval_plan = _plan(part, sparse)
-    plan, retrieval = part.retrieval_plan, part.local._require_retrieval("sparse")
-    scoring = {**scoring_arguments(arguments), "first_keys": plan.first_keys}
-    retrieved = retrieval._select(Request(layer, plan.between, q, part.local.storage(layer), plan.sparse, scoring))
+    plan, retrieval = part.retrieval_plan, retrieval_of(part.local, "sparse")
+    retrieved = retrieval.best_keys(Queries(layer, plan.between, q, plan.sparse, arguments), first_keys=plan.first_keys)
     fixed = plan.fixed.expand(-1, retrieved.shape[1], -1)
     if (mask := arguments.get("mask")) is not None and fixed.numel():  # a hidden key is never listed
         columns = plan.fixed.clamp(0, mask.shape[2] - 1).long().expand(-1, q.shape[1], -1)

@@ -1,26 +1,32 @@
 """A sharded sequence to and from the file of an ordinary cache."""
 
-import json
 from typing import Any
 
-from ..files import FilePath, read_file, write_file
-from ..saved_sequence import checked_tokens, encode_description, geometry_of, read_description
+from ..files.container import FilePath, write_file
+from ..files.sequence import (
+    checked_tokens,
+    decode_description,
+    encode_description,
+    read_description,
+    read_sequence_file,
+    saved_geometry,
+)
 from .heads import HeadShards
 from .shards import Shards, Tensors
 
 
 def whole_geometry(shards: Shards) -> dict[str, Any]:
-    return {**geometry_of(shards.local), "num_kv_heads": shards.kv_heads}
+    return {**saved_geometry(shards.local.geometry), "num_kv_heads": shards.kv_heads}
 
 
 def save(shards: Shards, path: FilePath, seq: int, length: int) -> None:
     own: Tensors = {}
-    shards.ranks.agree(lambda: own.update(shards.local.export_sequence(seq)))
+    shards.ranks.agree(("save", seq, length), lambda: own.update(shards.local.export_sequence(seq)))
     parts = shards.ranks.gather_on_first(own)
 
     def write() -> None:
         if parts is not None:
-            description = json.loads(own["description"].numpy().tobytes())
+            description = decode_description(own)
             description.update(num_kv_heads=shards.kv_heads, length=length)
             write_file(
                 path, shards.join_saved(seq, length, parts) | {"description": encode_description(description)}, {}
@@ -31,22 +37,20 @@ def save(shards: Shards, path: FilePath, seq: int, length: int) -> None:
 
 def load(shards: Shards, path: FilePath) -> tuple[int, int]:
     """Return the new sequence and its length. If any rank fails, none keeps it."""
-    sequences = shards.local._sequences
-    seq = sequences._next_id
+    sequences = shards.local.sequences
+    seq = sequences.next_id
 
     def read() -> int:
-        whole, metadata = read_file(path)
-        if metadata:
-            raise ValueError(f"{path} was not written by KVCache.save: it holds {', '.join(metadata)}")
+        whole = read_sequence_file(path)
         description, length, released = read_description(whole, whole_geometry(shards))
-        checked_tokens(shards.local._pool, whole, length, released, shards.kv_heads)
+        checked_tokens(shards.local.pool, whole, length, released, shards.kv_heads)
         if not isinstance(shards, HeadShards):
             if released:
                 raise ValueError(f"{path} lacks tokens released behind a window, which shard='tokens' cannot have")
             description["choices"] = []
         elif any(choice["sparse"]["granularity"] == "layer" for choice in description.get("choices", ())):
             description["choices"] = []
-        description.update(geometry_of(shards.local), length=shards.held(seq, length))
+        description.update(saved_geometry(shards.local.geometry), length=shards.held(seq, length))
         shards.local.import_sequence(
             shards.split_saved(seq, length, whole) | {"description": encode_description(description)}
         )
@@ -59,6 +63,6 @@ def load(shards: Shards, path: FilePath) -> tuple[int, int]:
     except BaseException:
         if seq in sequences.live:
             shards.local.free(seq)
-        sequences._next_id = seq  # it was never handed out, and every rank must give the next sequence the same id
+        sequences.next_id = seq  # it was never handed out, and every rank must give the next sequence the same id
         raise
     return seq, lengths[0]

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from ..blocks.step import Step
 from ..cache import KVCache
-from ..step import Step
+from ..retrieval.settings import Sparse
 from .ranks import Ranks
 
 Options = Mapping[str, Any]
@@ -25,6 +26,17 @@ class ShardedStep:
     counts: list[int]
     decode: list[bool]
     plans: dict[Any, Any] = field(default_factory=dict)  # worked out in one layer, for the others
+
+    def call(self, layer: int, options: Options) -> Any:
+        """What must be the same on every rank that attends over this step. Tensors are not compared."""
+        plain = sorted((name, str(value)) for name, value in options.items() if isinstance(value, int | float | Sparse))
+        return {
+            "layer": int(layer),
+            "seqs": self.seqs,
+            "lengths": self.lengths,
+            "counts": self.counts,
+            "options": plain,
+        }
 
 
 class Shards(ABC):

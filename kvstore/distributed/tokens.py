@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from ..cache import KVCache
+from ..blocks.host import HOST
+from ..blocks.step import Step
+from ..cache import KVCache, retrieval_of, sparsity_of
 from ..errors import LONGEST_SEQUENCE
-from ..formats import HEADER_TOKENS
-from ..memory import HOST
-from ..merge import merge_states
-from ..options import operator_arguments, scoring_arguments
-from ..retrieval import Request
-from ..sparse import Sparse
-from ..step import Step
+from ..native.formats import HEADER_TOKENS
+from ..native.merge import merge_states
+from ..options import operator_arguments
+from ..retrieval.selection import Queries
+from ..retrieval.settings import Sparse, lists_of
 from . import retrieval
 from .parts import Part, cut, local_step, retrieved_share
 from .ranks import Ranks
@@ -43,7 +43,7 @@ class TokenShards(Shards):
 
     def adopt(self, seq: int, parent: int | None) -> None:
         self._first_ranks[seq] = seq if parent is None else self._first_ranks[parent]
-        self.local._sequences.find(seq).holds_first_key = self._deal(seq).turn == 0
+        self.local.sequences.find(seq).holds_first_key = self._deal(seq).turn == 0
 
     def forget(self, seq: int) -> None:
         del self._first_ranks[seq]
@@ -54,11 +54,10 @@ class TokenShards(Shards):
     def update(self, layer: int, step: ShardedStep, k: torch.Tensor, v: torch.Tensor | None) -> None:
         if "writes" not in step.plans:
             step.plans["writes"] = self._writes(step)
-        for holds_first_key, own, tokens in step.plans["writes"]:
-            self.local._holds_first_key = holds_first_key
+        for own, tokens in step.plans["writes"]:
             self.local.update(layer, own, k[tokens], None if v is None else v[tokens])
 
-    def _writes(self, step: ShardedStep) -> list[tuple[bool, Step, torch.Tensor]]:
+    def _writes(self, step: ShardedStep) -> list[tuple[Step, torch.Tensor]]:
         """One call cannot write both sequences that start here and others, as `rot4` sets key 0 apart."""
         groups: dict[bool, list[tuple[tuple[int, int, int], torch.Tensor]]] = {}
         stop = 0
@@ -66,21 +65,19 @@ class TokenShards(Shards):
             stop, deal = stop + count, self._deal(seq)
             if deal.held(length) > deal.held(length - count):
                 tokens = deal.positions(length - count, length, HOST) + (stop - length)
-                first = deal.turn == 0 or self.local.formats[0] != "rot4"
+                first = deal.turn == 0 or not self.local.pool.layouts[0].header_bytes
                 groups.setdefault(first, []).append(((row, deal.held(length), len(tokens)), tokens))
         return [
             (
-                first,
                 local_step(self.local, step, [row for row, _ in members], writes=True),
                 torch.cat([tokens for _, tokens in members]).to(self.local.device),
             )
-            for first, members in groups.items()
+            for members in groups.values()
         ]
 
     def overwrite(self, layer: int, seq: int, start: int, k: torch.Tensor, v: torch.Tensor | None) -> None:
         deal = self._deal(seq)
         tokens = deal.positions(start, start + len(k), k.device) - start
-        self.local._holds_first_key = deal.turn == 0
         self.local.overwrite(layer, seq, deal.held(start), k[tokens], None if v is None else v[tokens])
 
     def join_tokens(self, seq: int, start: int, stop: int, parts: list[torch.Tensor]) -> torch.Tensor:
@@ -90,7 +87,7 @@ class TokenShards(Shards):
         return whole
 
     def _parts(self, layer: int, step: ShardedStep, options: Options) -> tuple[list[Part], Sparse | None]:
-        sparse = self.local._sparsity(step.local, options)[0]
+        sparse = sparsity_of(self.local, options)
         retrieval.check_sparse(sparse)
         if sparse is not None:
             lengths = [
@@ -123,8 +120,8 @@ class TokenShards(Shards):
             own = part.arguments(arguments)
             if sparse is not None and part.budget is not None:
                 own["visible"] = retrieval.choose(part, layer, queries, sparse, own)
-                self.local._pool.prefetch(layer, part.step, own["visible"])
-            return self.local._attend(layer, part.step, queries, own)
+                self.local.pool.prefetch(layer, part.step, own["visible"])
+            return self.local.pool.attend(layer, part.step, queries, own)
 
         def attend_all() -> tuple[torch.Tensor, torch.Tensor]:
             if len(parts) == 1:
@@ -134,25 +131,22 @@ class TokenShards(Shards):
                 out[part.tokens], lse[part.tokens] = attend_part(part, q[part.tokens])
             return out, lse
 
-        outs, lses = self.ranks.gather_states(attend_all, shape, q.dtype)
+        outs, lses = self.ranks.gather_states(step.call(layer, options), attend_all, shape, q.dtype)
         out, lse = merge_states(outs.to(self.local.device), lses.to(self.local.device))
         return out.to(self.ranks.device), lse.to(self.ranks.device)
 
     def select(self, layer: int, step: ShardedStep, q: torch.Tensor, options: Options) -> torch.Tensor:
         (parts, sparse), arguments = self._parts(layer, step, options), self._arguments(options)
-        known = self.local._require_retrieval("select")
+        known = retrieval_of(self.local, "select")
         settings = known.settings(options.get("sparse")) or known.sparse
-        lists = settings._lists(self.kv_heads, q.shape[1])
+        lists = lists_of(settings, self.kv_heads, q.shape[1])
 
         def choose(part: Part) -> torch.Tensor:
             own, queries = part.arguments(arguments), q[part.tokens]
             if sparse is not None and part.budget is not None:
                 index = retrieval.choose(part, layer, queries, sparse, own)
             else:
-                storage = self.local.storage(layer)
-                index = known.visible_keys(
-                    Request(layer, part.step, queries, storage, settings, scoring_arguments(own)), None
-                )
+                index = known.visible_keys(Queries(layer, part.step, queries, settings, own))
             return position_of(index, part.turns, self.ranks.count).where(index >= 0, LONGEST_SEQUENCE).int().cpu()
 
         every = torch.cat(self.ranks.gather(lambda: _by_token(parts, choose, len(q), lists)), 2).sort().values
@@ -167,7 +161,7 @@ class TokenShards(Shards):
         for name in _TOKENS_EACH.keys() & whole.keys():
             layers, heads, _, size = whole[name].shape
             entries = -(-length // _TOKENS_EACH[name])
-            whole[name] = self.local._pool.scratch((layers, heads, entries, size), whole[name].dtype)
+            whole[name] = self.local.pool.scratch((layers, heads, entries, size), whole[name].dtype)
             for rank, part in enumerate(parts):
                 whole[name][:, :, self._entries(seq, rank, length, _TOKENS_EACH[name])] = part[name]
         return whole

@@ -8,7 +8,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from kvstore.hf.cache import PagedCache
-from kvstore.hf.patching import patch, unpatch
-from kvstore.hf.scheduler import Scheduler, generate_batch
+from kvstore.hf.patch import patch, unpatch
+from kvstore.hf.serving.scheduler import Scheduler, generate_batch
 
 __all__ = ["PagedCache", "Scheduler", "generate_batch", "patch", "unpatch"]

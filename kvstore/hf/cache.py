@@ -10,18 +10,19 @@ import torch
 from tqdm.auto import tqdm
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, LinearAttentionLayer
 
-from kvstore.errors import UnsupportedModelError, checked_int
-from kvstore.hf import dynamic, saving
-from kvstore.hf.batch import Batch, copy_states, recurrent_layers
+from kvstore.errors import UnsupportedModelError, checked_bool, checked_int
 from kvstore.hf.interrupts import uninterrupted
-from kvstore.hf.layers import PagedLayer, make_layers
-from kvstore.hf.layout import Patch, patch_of
-from kvstore.hf.passes import observes
-from kvstore.hf.pool import PAD, UNKNOWN, Pool
-from kvstore.hf.probe import probe
-from kvstore.hf.stamps import Prompt
+from kvstore.hf.model.layout import PATCH_ATTRIBUTE, Patch, patch_of
+from kvstore.hf.reuse import saving
+from kvstore.hf.reuse.prefixes import Prompt, Reuse
+from kvstore.hf.step.inputs import PREFILL_CHUNK_TOKENS
+from kvstore.hf.storage import stock
+from kvstore.hf.storage.batch import Batch
+from kvstore.hf.storage.layers import PagedLayer, make_layers
+from kvstore.hf.storage.store import PAD, UNKNOWN, Pools, Store
+from kvstore.hf.storage.undo import Undo, copy_states
+from kvstore.retrieval.settings import OBSERVED_QUERIES, uses_importance
 
-PREFILL_CHUNK_TOKENS = 512  # larger chunks fill the matrix products no better, and lose more to an interrupt
 PROGRESS_DELAY_SECONDS = 2.0  # work that ends sooner shows no bar
 
 
@@ -30,7 +31,7 @@ class PagedStats:
     """What a `PagedCache` holds."""
 
     tokens: int  # over all rows, without padding
-    used_bytes: int  # of the pool, which deep copies share
+    used_bytes: int  # with those of its deep copies
     read_share: float  # of the keys, by sparse steps; 1.0 before there has been one
 
 
@@ -39,37 +40,35 @@ class PagedCache(DynamicCache):
 
     def __init__(self, model: Any) -> None:
         patch = patch_of(model)
-        if patch.layout.placement != (patch.model.dtype, patch.model.device):
-            patch.layout = probe(patch)
-        self._attach(Batch(Pool(patch)), patch.model.config)
+        self._attach(Batch(Store(Pools.of(patch))), patch.model.config)
 
     def _attach(self, batch: Batch, config: Any) -> None:
         Cache.__init__(self, layers=make_layers(batch, config))
-        self._batch, self._config = batch, config
-        self._cross_layers = make_layers(batch, config, cross=True) if config.is_encoder_decoder else []
-        self._paged = [layer for layer in self.layers + self._cross_layers if isinstance(layer, PagedLayer)]
-        self._recurrent = recurrent_layers(self.layers)
+        self.batch, self._config = batch, config
+        self.cross_layers = make_layers(batch, config, cross=True) if config.is_encoder_decoder else []
+        self.paged_layers = [layer for layer in self.layers + self.cross_layers if isinstance(layer, PagedLayer)]
+        self.recurrent_layers = [layer for layer in self.layers if isinstance(layer, LinearAttentionLayer)]
 
     @property
     def token_ids(self) -> list[list[int]] | None:
         """The tokens of each row, without padding; None after `inputs_embeds` or `from_dynamic`."""
-        if any(UNKNOWN in row.ids for row in self._batch.rows):
+        if any(UNKNOWN in row.ids for row in self.batch.read_ids()):
             return None
-        return [[token for token in row.ids if token != PAD] for row in self._batch.rows]
+        return [[token for token in row.ids if token != PAD] for row in self.batch.rows]
 
     @property
     def prompt_length(self) -> int | None:
         """The slot from which queries are sparse. `generate` and `prefill` set it; under None, lone tokens are."""
-        return self._batch.prompt_length
+        return self.batch.prompt_length
 
     @prompt_length.setter
     def prompt_length(self, slots: int | None) -> None:
-        self._batch.prompt_length = None if slots is None else checked_int("prompt_length", slots, 0)
+        self.batch.prompt_length = None if slots is None else checked_int("prompt_length", slots, 0)
 
     def stats(self) -> PagedStats:
-        read, total = self._batch.read_counts
-        tokens = sum(row.length for row in self._batch.rows)
-        return PagedStats(tokens, self._batch.pool.used_bytes(), read / total if total else 1.0)
+        read, total = (sum(float(own[side]) for own in self.batch.read_counts.values()) for side in (0, 1))
+        tokens = sum(row.length for row in self.batch.rows)
+        return PagedStats(tokens, self.batch.store.used_bytes(), read / total if total else 1.0)
 
     def prefill(
         self,
@@ -85,109 +84,99 @@ class PagedCache(DynamicCache):
         if patch.model.config.is_encoder_decoder:
             raise UnsupportedModelError("prefill is for decoder-only models")
         chunk_tokens = checked_int("chunk_tokens", chunk_tokens, 1)
-        ids = torch.atleast_2d(checked_ids(patch.model, input_ids, "input_ids")).to(patch.model.device)
-        mask = torch.ones_like(ids) if attention_mask is None else attention_mask.to(ids.device)
-        if ids.ndim != 2 or mask.shape != ids.shape:
+        ids = torch.atleast_2d(checked_ids(patch.model, input_ids, "input_ids"))
+        mask = torch.ones_like(ids) if attention_mask is None else torch.as_tensor(attention_mask, device="cpu")
+        if ids.ndim != 2 or (mask := torch.atleast_2d(mask)).shape != ids.shape:
             raise ValueError(f"input_ids is {list(ids.shape)} and its mask {list(mask.shape)}, not both [rows, slots]")
-        total = ids.shape[1]
-        positions = (mask.long().cumsum(dim=1) - 1).clamp(min=0)
-        self._reuse(patch, ids.where(mask != 0, PAD).cpu(), total, {"position_ids": positions})
-        if total > (patch.layout.rope_limit or total):
+        total, positions = ids.shape[1], (mask.long().cumsum(dim=1) - 1).clamp(min=0)
+        if total >= (patch.rope_limit or total + 1):
             chunk_tokens = total  # the model picks its frequencies by the last position of a pass
-        decoder, done = patch.model.get_decoder(), self._batch.slots
-        bar = tqdm(
-            desc="prefill", total=total, initial=done, unit="tok", delay=PROGRESS_DELAY_SECONDS, disable=not progress
-        )
-        with bar, torch.no_grad():
-            for start in range(done, total, chunk_tokens):
-                stop = min(start + chunk_tokens, total)
-                decoder(
-                    input_ids=ids[:, start:stop],
-                    attention_mask=None if attention_mask is None else mask[:, :stop],
-                    position_ids=positions[:, start:stop],
-                    cache=self,
-                    use_cache=True,
-                )
-                bar.update(stop - start)
+        decoder, device, undo = patch.model.get_decoder(), patch.model.device, Undo()
+
+        def read_chunk(start: int, stop: int) -> None:
+            inputs = {"input_ids": ids[:, start:stop], "position_ids": positions[:, start:stop]}
+            inputs |= {} if attention_mask is None else {"attention_mask": mask[:, :stop]}
+            decoder(**{name: tensor.to(device) for name, tensor in inputs.items()}, cache=self, use_cache=True)
+
+        def read() -> KeyboardInterrupt | None:
+            undo.begin(self.batch, self.recurrent_layers)
+            prompt = Prompt.of(patch.model, ids.where(mask != 0, PAD), {"position_ids": positions})
+            roll_back(self, patch, prompt, total, int(positions.max()) + 1)
+            done, shows = self.batch.slots, {"desc": "prefill", "unit": "tok", "delay": PROGRESS_DELAY_SECONDS}
+            with tqdm(total=total, initial=done, disable=not progress, **shows) as bar, torch.no_grad():
+                for start in range(done, total, chunk_tokens):
+                    self.batch.undoable = False  # each chunk is undone by itself too
+                    try:
+                        read_chunk(start, stop := min(start + chunk_tokens, total))
+                    except KeyboardInterrupt as interrupt:
+                        if start == done:
+                            raise
+                        return interrupt  # what has been read stays, so that calling again resumes
+                    bar.update(stop - start)
+            return None
+
+        if interrupt := undo.run(read):
+            raise interrupt
         return self
 
-    def _reuse(self, patch: Patch, ids: torch.Tensor, most: int, inputs: dict[str, Any] | None) -> None:
-        """Roll back to the prefix, of at most `most` slots, shared with the prompt `ids` and its other `inputs`."""
-        batch = self._batch
-        batch.pool.check_serves(patch)
-        if batch.slots:
-            observed = observes(patch.options.sparse)
-            again = observed and not self._recurrent  # the prompt's last queries must be read anew
-            prompt = Prompt(patch.model, ids) if inputs is None else Prompt.of(patch.model, ids, inputs)
-            sources, kept = batch.plan_reuse(prompt, most, again)
-            if kept == 0:
-                self.reset()
-            else:
-                self._roll_back(sources, kept)
-            for row in batch.rows if observed and kept < ids.shape[1] else ():
-                row.forget_importance()
-        elif len(batch.rows) != len(ids):
-            self.reset()
-        batch.prompt_length = ids.shape[1]
-
-    def _roll_back(self, sources: list[int], slots: int) -> None:
-        try:
-            if self._recurrent and slots < self._batch.slots:
-                raise ValueError("the model's recurrent layers cannot forget")
-            self._select(sources, slots)
-        except (ValueError, IndexError) as error:
-            raise ValueError(
-                f"the cache cannot roll back from {self._batch.slots} tokens to the {slots} that it shares with the"
-                f" prompt ({error}): give each question a copy.deepcopy of the cache, or reset() it"
-            ) from error
-
     @uninterrupted
-    def _select(self, sources: list[int], slots: int | None = None) -> None:
-        if self._batch.rows:
-            self._batch.select(sources, slots)
-            for layer in self._recurrent:
-                LinearAttentionLayer.reorder_cache(layer, torch.LongTensor(sources))
+    def _select(self, sources: list[int], reuse: Reuse | None = None, slots: int = 0) -> None:
+        """Make row `i` the present row `sources[i]`: whole, or the first `slots` that `reuse` makes of it."""
+        if not self.batch.rows:
+            return
+        if reuse:
+            self.batch.replace(reuse.fork_rows(slots, whole=bool(self.recurrent_layers)))
+        else:
+            self.batch.select(sources)
+        for layer in self.recurrent_layers:
+            LinearAttentionLayer.reorder_cache(layer, torch.LongTensor(sources))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the cache to one file. An earlier file at `path` stays whole until the new one is."""
-        saving.save(self._batch, self._recurrent, path)
+        patch = getattr(self.batch.store.pools.model(), PATCH_ATTRIBUTE, None)
+        saving.save(patch, self.batch, self.recurrent_layers, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], model: Any) -> "PagedCache":
+    def load(cls, path: str | os.PathLike[str], model: Any, *, check_config: bool = True) -> "PagedCache":
         """Read a file that `save` wrote for the same model and `kv_dtype`."""
         cache = cls(model)
-        saving.load(cache._batch, cache._recurrent, path)
+        saving.load(
+            patch_of(model), cache.batch, cache.recurrent_layers, path, checked_bool("check_config", check_config)
+        )
         return cache
 
     @classmethod
     def from_dynamic(cls, dynamic_cache: Any, model: Any) -> "PagedCache":
         """Copy a stock `DynamicCache`, or an `EncoderDecoderCache` of two."""
         cache = cls(model)
-        dynamic.fill(cache._batch, cache.layers, cache._cross_layers, dynamic_cache)
+        with cache.batch.store.pools.lock:
+            stock.fill(patch_of(model), cache.batch, cache.layers, dynamic_cache)
         return cache
 
     def to_dynamic(self) -> Any:
         """Return the stock cache with the same contents, decoded to the model's dtype."""
-        own = dynamic.export(self.layers, self._config)
-        if not self._cross_layers:
+        own = stock.export(self.layers, self._config)
+        if not self.cross_layers:
             return own
-        return EncoderDecoderCache(own, dynamic.export(self._cross_layers, self._config))
-
-    def _as_argument(self) -> Any:
-        """The object that the model's `forward` expects."""
-        return EncoderDecoderCache(self, CrossView(self)) if self._cross_layers else self
+        return EncoderDecoderCache(own, stock.export(self.cross_layers, self._config))
 
     # The rest is transformers' `Cache` interface.
 
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return self._batch.slots
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        return self.batch.slots if self.batch.traced_slots is None else self.batch.traced_slots
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
-        return layer.get_seq_length() if isinstance(layer, PagedLayer) else self._batch.slots
+        return layer.get_seq_length() if isinstance(layer, PagedLayer) else self.get_query_offset()
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        if layer_idx is not None and self._batch.slots and self._batch.pool.layout.scan_forgets:
+        batch = self.batch
+        if (
+            layer_idx is not None
+            and batch.store.pools.layout.scan_forgets
+            and batch.traced_slots is None
+            and batch.slots
+        ):
             return sys.maxsize  # makes the layer go token by token, the only form that starts from its state
         return super().get_recurrent_states_to_keep(layer_idx)
 
@@ -195,11 +184,11 @@ class PagedCache(DynamicCache):
         self._select(beam_idx.tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select([row for row in range(len(self._batch.rows)) for _ in range(repeats)])
+        self._select([row for row in range(len(self.batch.rows)) for _ in range(repeats)])
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self._batch.rows:
-            rows = torch.arange(len(self._batch.rows), device="cpu")
+        if self.batch.rows:
+            rows = torch.arange(len(self.batch.rows), device="cpu")
             self._select(rows[torch.as_tensor(indices, device="cpu")].flatten().tolist())
 
     @uninterrupted
@@ -208,18 +197,18 @@ class PagedCache(DynamicCache):
         change = int(tokens_to_remove)
         if change > 0:
             raise ValueError(f"tokens_to_remove is {change}, but it must be 0 or negative: crop(-3) removes three")
-        if change and not all(layer.record_past for layer in self._recurrent):
+        if change and not all(layer.record_past for layer in self.recurrent_layers):
             raise ValueError("recurrent layers can be cropped only after activate_past_recording()")
-        self._batch.select(range(len(self._batch.rows)), max(self._batch.slots + change, 0))
-        for layer in self._recurrent:
+        self.batch.select(range(len(self.batch.rows)), max(self.batch.slots + change, 0))
+        for layer in self.recurrent_layers:
             if layer.record_past:
                 LinearAttentionLayer.crop(layer, change)
 
     @uninterrupted
     def reset(self) -> None:
-        self._batch.replace([])
-        self._batch.prompt_length, self._batch.read_counts = None, (0, 0)
-        for layer in self._recurrent:  # a stock reset keeps the shapes, and the next batch may have other rows
+        self.batch.replace([])
+        self.batch.prompt_length, self.batch.read_counts = None, {}
+        for layer in self.recurrent_layers:  # a stock reset keeps the shapes, and the next batch may have other rows
             recording = layer.record_past
             LinearAttentionLayer.__init__(layer, number_of_states=layer.number_of_states)
             if recording:
@@ -227,10 +216,10 @@ class PagedCache(DynamicCache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         twin = memo[id(self)] = type(self).__new__(type(self))
-        twin._attach(copy.copy(self._batch), self._config)
-        with self._batch.pool.lock:
-            twin._batch.rows = [row.fork() for row in self._batch.rows]
-        for own, other in zip(self._recurrent, twin._recurrent, strict=True):
+        twin._attach(Batch(self.batch.store), self._config)
+        twin.batch.replace([row.fork() for row in self.batch.read_ids()])
+        twin.batch.prompt_length, twin.batch.read_counts = self.batch.prompt_length, self.batch.read_counts
+        for own, other in zip(self.recurrent_layers, twin.recurrent_layers, strict=True):
             vars(other).update(copy_states({name: value for name, value in vars(own).items() if name != "batch"}))
         return twin
 
@@ -238,14 +227,14 @@ class PagedCache(DynamicCache):
         raise TypeError("a PagedCache cannot be pickled or copied shallowly: use save() or copy.deepcopy()")
 
     def __repr__(self) -> str:
-        return f"PagedCache(rows={len(self._batch.rows)}, length={self._batch.slots})"
+        return f"PagedCache(rows={len(self.batch.rows)}, length={self.batch.slots})"
 
 
 class CrossView(DynamicCache):
     """The cross-attention half of an `EncoderDecoderCache`. Its rows are its owner's, and change with them."""
 
     def __init__(self, owner: PagedCache) -> None:
-        Cache.__init__(self, layers=owner._cross_layers)
+        Cache.__init__(self, layers=owner.cross_layers)
         self.owner = owner
 
     def _follow_owner(self, *_args: Any) -> None:
@@ -255,6 +244,47 @@ class CrossView(DynamicCache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CrossView":
         return CrossView(copy.deepcopy(self.owner, memo))
+
+
+def roll_back(cache: PagedCache, patch: Patch, prompt: Prompt, most: int, length: int) -> None:
+    """Roll back to what is shared with `prompt`, at most `most` slots. Its positions end at `length - 1`."""
+    batch, slots = cache.batch, prompt.ids.shape[1]
+    batch.store.pools.check_serves(patch)
+    kept, observed = 0, uses_importance(patch.options.sparse)
+    if batch.slots:
+        now = patch.identity(length)
+        reuse = Reuse(batch, prompt, now if batch.store.pools.fits(patch) else now._replace(dtype=""))
+        # The prompt's last queries decide the importance of its keys, so they are read anew.
+        kept = reuse.slots_to_keep(most, OBSERVED_QUERIES if observed and not cache.recurrent_layers else 0)
+    if kept:
+        try:
+            cache._select([match.row for match in reuse.matches], reuse, kept)
+        except (ValueError, IndexError) as error:
+            # Reading it all again loses nothing if the cache holds just this prompt.
+            repeats = batch.slots == slots == min(match.shared for match in reuse.matches)
+            if reuse.is_padded_alike(kept) and not repeats:
+                raise ValueError(
+                    f"the cache cannot roll back from {batch.slots} tokens to the {kept} that it shares with the"
+                    f" prompt ({error}): give each question a copy.deepcopy of the cache, or reset() it"
+                ) from error
+            kept = reuse.slots_to_keep(0, 0)
+    if not kept:
+        restart(cache, patch)
+    for row in batch.rows if observed and kept < slots else ():
+        row.forget_importance()
+    batch.prompt_length = slots
+
+
+def restart(cache: PagedCache, patch: Patch) -> None:
+    """Empty the cache, and have it follow the model to another dtype or device."""
+    cache.reset()
+    if not cache.batch.store.pools.fits(patch):
+        cache.batch.store = Store(Pools.of(patch))
+
+
+def as_argument(cache: PagedCache) -> Any:
+    """The object that the model's `forward` expects."""
+    return EncoderDecoderCache(cache, CrossView(cache)) if cache.cross_layers else cache
 
 
 def adopt(cache: Any, model: Any) -> PagedCache:

@@ -1,22 +1,29 @@
 """The steps of `generate` that a patched model takes differently. Each gets the stock method first."""
 
 from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
 
 from kvstore.errors import UnsupportedModelError
-from kvstore.hf.cache import PagedCache, adopt
-from kvstore.hf.identity import MIXED_ADAPTERS, adapters_of
-from kvstore.hf.layout import Patch
-from kvstore.hf.pool import PAD, UNKNOWN
-from kvstore.hf.stamps import has_media
+from kvstore.hf import compat
+from kvstore.hf.cache import PagedCache, adopt, restart, roll_back
+from kvstore.hf.model.identity import PER_CALL
+from kvstore.hf.model.layout import Patch
+from kvstore.hf.reuse.digests import has_media
+from kvstore.hf.reuse.prefixes import Prompt
+from kvstore.hf.storage.store import PAD, UNKNOWN
+from kvstore.hf.storage.undo import Undo
 
 _PER_ROW = ("attention_mask", "position_ids", "inputs_embeds", "token_type_ids")
 
+# Of the running call. transformers gives the hooks nothing else that leads back to it, or to a cache that it makes.
+_undo: ContextVar[Undo | None] = ContextVar("undo", default=None)
+
 
 def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
-    """Refuse, before they alter the model, the options that would take it off the paged cache."""
+    """Refuse the options that would take the model off the paged cache, and leave that as it was if the call fails."""
     config = kwargs.get("generation_config") or patch.model.generation_config
     if kwargs.get("return_token_timestamps", getattr(config, "return_token_timestamps", False)):
         raise UnsupportedModelError("return_token_timestamps is not supported: it needs attention weights")
@@ -25,12 +32,18 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any)
         raise UnsupportedModelError(
             f"cache_implementation={name!r} is not supported: a patched model has its own cache"
         )
-    try:
-        return stock(*args, **kwargs)
-    finally:
-        cache = kwargs.get("cache", kwargs.get("past_key_values"))
-        if isinstance(cache := getattr(cache, "self_attention_cache", cache), PagedCache):
-            cache._batch.repeated = 0
+    undo = Undo()
+
+    def work() -> Any:
+        _undo.set(undo)
+        output = stock(*args, **kwargs)
+        if undo.batch and undo.batch.rows:  # the weights may have changed on the way
+            now = patch.identity(0, may_wait=False)
+            for row in undo.batch.rows:
+                row.identity = row.identity and row.identity.joined(row.identity._replace(weights=now.weights))
+        return output
+
+    return copy_context().run(undo.run, work)
 
 
 def _mask_of(patch: Patch, model_kwargs: dict[str, Any], config: Any) -> torch.Tensor | None:
@@ -59,21 +72,33 @@ def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], 
         raise ValueError("use_cache is False, so generate would feed the cache every token again: pass no cache")
     mask, seq2seq = _mask_of(patch, model_kwargs, config), patch.model.config.is_encoder_decoder
     cache = adopt(model_kwargs["cache"], patch.model)
-    ids = input_ids.cpu()
+    batch, ids = cache.batch, input_ids.cpu()
+    if undo := _undo.get():
+        undo.keep()  # Whisper generates several times in one call
+        undo.begin(batch, cache.recurrent_layers)
+        batch.generating = undo.batch is batch
     if not seq2seq and model_kwargs.get("inputs_embeds") is not None and not config.is_assistant:
         ids = torch.full(model_kwargs["inputs_embeds"].shape[:2], UNKNOWN, device="cpu")
-    covered = mask.shape[1] if mask is not None else getattr(config, "_mask_length", None)
+    count, covered = ids.shape[1], mask.shape[1] if mask is not None else compat.dropped_mask_length(config)
     if seq2seq and not config.is_assistant:
-        starts = torch.isin(input_ids, config._decoder_start_token_tensor.to(input_ids.device)).any()
-        if starts if covered is None else covered == ids.shape[1]:  # a whole prompt
-            cache._batch.pool.check_serves(patch)
-            cache.reset()  # every key depends on the encoder's input, which ids do not tell
-    if covered == ids.shape[1]:
+        starts = torch.isin(input_ids, compat.decoder_start_tokens(config).to(input_ids.device)).any()
+        if starts if covered is None else covered == count:  # a whole prompt
+            batch.store.pools.check_serves(patch)
+            restart(cache, patch)  # every key depends on the encoder's input, which ids do not tell
+    if covered == count:
         ids = ids if mask is None else ids.where(mask.cpu() != 0, PAD)
         # An assistant's cache was filled by this same call of generate.
-        cache._reuse(patch, ids, ids.shape[1] - 1, None if seq2seq or config.is_assistant else model_kwargs)
-    else:  # the caller passed only the tokens that follow the cache
-        cache.prompt_length = cache.get_seq_length() + ids.shape[1]
+        plain = seq2seq or config.is_assistant or not batch.slots
+        prompt = Prompt(patch.model, ids) if plain else Prompt.of(patch.model, ids, model_kwargs)
+        positions = model_kwargs.get("position_ids") if patch.rope_limit else None
+        roll_back(cache, patch, prompt, count - 1, count if positions is None else int(positions.max()) + 1)
+    elif covered in (None, batch.slots + count) or config.is_assistant or not batch.slots:
+        cache.prompt_length = batch.slots + count  # the caller passed only the tokens that follow the cache
+    else:
+        raise ValueError(
+            f"attention_mask has {covered} slots, but it must cover the {count} tokens given, as a whole prompt, or"
+            f" those and the {batch.slots} in the cache"
+        )
     return cache
 
 
@@ -93,7 +118,7 @@ def prefill(
     others = [value for name, value in model_kwargs.items() if name not in (*_PER_ROW, "cache")]
     if (
         copies == 1
-        or adapters_of(patch.model) == MIXED_ADAPTERS
+        or PER_CALL in patch.identity(0).adapters
         or any(not isinstance(value, int | float | str | None) for value in others)
         or any(model_kwargs[name].shape[0] != len(input_ids) for name in _PER_ROW if model_kwargs.get(name) is not None)
     ):
@@ -117,15 +142,15 @@ def candidate_generator(stock: Callable[..., Any], patch: Patch, **kwargs: Any) 
     generator = stock(**kwargs)
     cache = _begin(patch, kwargs["input_ids"], kwargs["model_kwargs"], kwargs["generation_config"])
     if cache.prompt_length == kwargs["input_ids"].shape[1]:
-        cache._batch.repeated = cache.get_seq_length()
+        cache.batch.repeated = cache.get_seq_length()
     return generator
 
 
 HOOKS: dict[str, Callable[..., Any]] = {
     "generate": generate,
-    "_prepare_position_ids_for_generation": position_ids,
-    "_prefill": prefill,
-    "_get_candidate_generator": candidate_generator,
+    compat.POSITIONS: position_ids,
+    compat.PREFILL: prefill,
+    compat.CANDIDATES: candidate_generator,
 }
 
 

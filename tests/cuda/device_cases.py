@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import kvstore
-from kvstore import selfcheck
+from kvstore.native import selfcheck
 from tests.retrieval import small_sparse
 
 

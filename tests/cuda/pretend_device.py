@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from kvstore import paged
+from kvstore.native import backends
 
 _setup_privateuseone_for_python_backend("pretend")
 torch.pretend.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
@@ -71,5 +71,5 @@ class Factories(TorchDispatchMode):
 
 def admit():
     """Let caches be made on the device, with a GPU's kind of pool."""
-    paged._checked_device = lambda device: DEVICE if torch.device(device).type == DEVICE.type else HOST
+    backends.kernel_device = lambda device: DEVICE if torch.device(device).type == DEVICE.type else HOST
     Factories().__enter__()

@@ -7,7 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvstore
-from kvstore import cli, cuda, paged, selfcheck
+from kvstore import cli
+from kvstore.blocks.device import DevicePool
+from kvstore.native import backends as cuda
+from kvstore.native import selfcheck
 from tests import backends
 from tests.accuracy import assert_same
 from tests.batch import Batch
@@ -54,7 +57,7 @@ def checked(monkeypatch):
     devices, failures = [], selfcheck.failures
 
     def on_the_cpu(device, short):
-        devices.append(cuda.usable_device(device))  # As each of the check's own caches does.
+        devices.append(device)
         return failures(selfcheck.HOST, short)
 
     monkeypatch.setattr(selfcheck, "failures", on_the_cpu)
@@ -68,10 +71,10 @@ def checked(monkeypatch):
 def test_a_gpu_is_checked_once_and_never_during_a_capture(checked, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        assert cuda.usable_device(torch.device("cuda")) == FIRST_GPU
+        assert cuda.usable_gpu(torch.device("cuda")) == FIRST_GPU
     assert checked == []
     for name in ("cuda", "cuda:0", "cuda", "cuda:1"):
-        cuda.usable_device(torch.device(name))
+        cuda.usable_gpu(torch.device(name))
     assert checked == [FIRST_GPU, torch.device("cuda", 1)]
 
 
@@ -84,7 +87,7 @@ def test_a_gpu_with_wrong_answers_is_refused_every_time(checked):
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu"), contextlib.nullcontext])
 def test_the_first_check_passes_in_the_callers_mode(checked, mode):
     with mode():
-        assert cuda.usable_device(FIRST_GPU) == FIRST_GPU
+        assert cuda.usable_gpu(FIRST_GPU) == FIRST_GPU
 
 
 def test_a_gpu_that_is_not_there_is_named():
@@ -95,7 +98,7 @@ def test_a_gpu_that_is_not_there_is_named():
 @pytest.fixture
 def copying(monkeypatch):
     """Caches on the CPU get a GPU's kind of pool."""
-    monkeypatch.setattr(paged, "Pool", lambda geometry: cuda.DevicePool(geometry, selfcheck.HOST))
+    monkeypatch.setattr(kvstore.cache, "Pool", lambda geometry: DevicePool(geometry, selfcheck.HOST))
     return backends.DEFAULT
 
 
@@ -104,7 +107,7 @@ def test_a_pool_that_grows_by_copying_keeps_forks_and_forgets_what_was_freed(cop
     cache, (seq,), (before,) = batch.cache, batch.seqs, batch.stored(1)
     fork, (k, v) = cache.fork(seq), batch.tokens(5000)
     batch.append(fork, k, v)
-    assert isinstance(cache._pool, cuda.DevicePool)
+    assert isinstance(cache.pool, DevicePool)
     assert_same(cache.get(1, seq), before)
     assert_same(cache.get(1, fork), (torch.cat([before[0], k]), torch.cat([before[1], v])))
     cache.free(fork)

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, DistributedConfig
 
 import kvstore
-from kvstore.hf.layout import patch_of
+from kvstore.hf.model.layout import patch_of
 from tests.hf.models import assert_same_run, build, left_padded, patched, run, stock, tokens
 from tests.processes import Processes, example_output
 from tests.test_cli import save_model
@@ -24,7 +24,7 @@ def gpus(count):
 
 
 def caches_of(result):
-    return [group.cache for group in result.cache._batch.pool.groups]
+    return result.cache.batch.store.caches
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
@@ -32,7 +32,7 @@ def test_a_model_with_its_cache_on_disk_gives_the_stock_result(family, tmp_path)
     inputs = left_padded([40, 23])
     found = run(patched(family, offload=tmp_path), **inputs, num_beams=2)
     assert_same_run(found, run(stock(family), **inputs, num_beams=2))
-    assert all(cache._pool._directory == tmp_path for cache in caches_of(found))
+    assert all(cache.pool._directory == tmp_path for cache in caches_of(found))
 
 
 def test_a_saved_cache_goes_on_from_disk_with_retrieval(tmp_path):
@@ -56,7 +56,7 @@ def test_a_saved_cache_loads_after_layers_have_moved_between_devices(tmp_path, s
     cache = kvstore.hf.PagedCache(saver).prefill(saver, ids[:, :190])
     cache.save(tmp_path / "saved")
     loaded = kvstore.hf.PagedCache.load(tmp_path / "saved", loader)
-    assert {len(each._batch.pool.groups) for each in (cache, loaded)} == {1, 2}
+    assert {len(each.batch.store.groups) for each in (cache, loaded)} == {1, 2}
     with torch.no_grad():
         assert torch.equal(loader(ids[:, 190:], cache=loaded).logits, saver(ids[:, 190:], cache=cache).logits)
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from kvstore import selfcheck
+from kvstore.native import selfcheck
 from tests.emulated.runners import ROOT
 from tests.simt import gpu
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvstore import selfcheck
+from kvstore.native import selfcheck
 from tests.batch import Batch
 from tests.op_calls import OPERATORS
 from tests.simt.gpu import PLAIN, SANITIZED

@@ -1,0 +1,1 @@
+"""Blocks: who holds them, where they lie, and the steps that name them to the operators."""

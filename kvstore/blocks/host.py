@@ -1,0 +1,119 @@
+"""A pool's memory on the host: it reserves few addresses, grows by moving pages, and gives free ones back."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import resource
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+from ..errors import CacheFullError
+
+HOST = torch.device("cpu")
+HUGE_PAGE_BYTES = 2 << 20
+# Addresses are reserved ahead, so that a pool seldom moves. Of these, a process has room for half a million.
+FIRST_RESERVED_BYTES = 256 << 20
+RESERVED_GROWTH = 8
+# Python names this flag only from 3.13 on.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+# mremap's MAYMOVE, FIXED and DONTUNMAP. With the last, a tensor from before the move reads zeros and cannot crash.
+_MOVE_FLAGS = 1 | 2 | 4
+
+
+def _reserve(size_bytes: int) -> mmap.mmap:
+    """Addresses that hold zeros. A page costs memory only once it is written."""
+    return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+
+
+@functools.cache
+def _has_huge_pages() -> bool:
+    """Only those of 2 MiB are worth asking for: under 64 KiB pages a huge one has 512 MiB."""
+    size = Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
+    return size.exists() and int(size.read_text()) == HUGE_PAGE_BYTES
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _move_pages(source: int, target: int, size_bytes: int) -> bool:
+    """Hand pages to another address without copying them, where the system can (Linux 5.7 and later)."""
+    if sys.platform != "linux":
+        return False
+    size = ctypes.c_size_t(size_bytes)
+    return bool(_libc().mremap(ctypes.c_void_p(source), size, size, _MOVE_FLAGS, ctypes.c_void_p(target)) != -1)
+
+
+class _Region:
+    """One part of one layer, for every block."""
+
+    def __init__(self, size_bytes: int, old: "_Region | None") -> None:
+        """Take over the contents of the smaller region `old`."""
+        unit = HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES else mmap.PAGESIZE
+        self.size_bytes, self.used_bytes = size_bytes + -size_bytes % unit, 0
+        self.map = _reserve(self.size_bytes + unit - mmap.PAGESIZE)
+        self.address = torch.frombuffer(self.map, dtype=torch.uint8).data_ptr()
+        self.start = -self.address % unit
+        self.cuts = {0, HUGE_PAGE_BYTES}  # where the system's mappings may end. One move cannot span two.
+        if _has_huge_pages():  # a short text would pay for a whole one in every layer
+            self.map.madvise(mmap.MADV_NOHUGEPAGE)
+        if old is None:
+            return
+        self.cuts |= {*old.cuts, stop := old.used_bytes + -old.used_bytes % mmap.PAGESIZE}
+        for start, end in pairwise(sorted(cut for cut in self.cuts if cut <= stop)):
+            if not _move_pages(old.address + old.start + start, self.address + self.start + start, end - start):
+                self.map[self.start + start : self.start + end] = memoryview(old.map)[old.start + start :][: end - start]
+
+    def use(self, size_bytes: int) -> torch.Tensor:
+        """Return the first `size_bytes`, with a storage of their own."""
+        if self.used_bytes <= HUGE_PAGE_BYTES < size_bytes and _has_huge_pages():
+            self.map.madvise(mmap.MADV_HUGEPAGE, self.start + HUGE_PAGE_BYTES)
+        self.used_bytes = size_bytes
+        return torch.frombuffer(self.map, dtype=torch.uint8, count=size_bytes, offset=self.start)
+
+    def discard(self, start: int, stop: int) -> None:
+        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+        if start < stop:
+            with contextlib.suppress(OSError):  # the process has locked its pages
+                self.map.madvise(mmap.MADV_DONTNEED, self.start + start, stop - start)
+
+
+class HostMemory:
+    def __init__(self, block_bytes: list[int]) -> None:
+        self._block_bytes = block_bytes
+        self._regions: list[_Region | None] = [None] * len(block_bytes)
+        self._blocks = 0  # that have addresses
+
+    def resize(self, wanted: int, needed: int) -> list[torch.Tensor]:
+        if needed > self._blocks:
+            is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+            ample = max(FIRST_RESERVED_BYTES // sum(self._block_bytes), RESERVED_GROWTH * needed)
+            blocks = self._affordable(wanted if is_limited or wanted == needed else max(ample, wanted), needed)
+            for index, size in enumerate(self._block_bytes):
+                self._regions[index] = _Region(size * blocks, self._regions[index])
+            self._blocks = blocks
+        pairs = zip(self._block_bytes, self._regions, strict=True)
+        return [region.use(size * min(wanted, self._blocks)) for size, region in pairs if region]
+
+    def _affordable(self, wanted: int, needed: int) -> int:
+        """The blocks to grow to, found before anything moves. Under a limit, spare ones leave others as much room."""
+        while True:
+            more_bytes = (2 * wanted - needed - self._blocks) * sum(self._block_bytes)
+            more_bytes += len(self._regions) * 2 * min(wanted * max(self._block_bytes), HUGE_PAGE_BYTES)  # alignment
+            try:
+                _reserve(more_bytes + self._blocks * max(self._block_bytes)).close()
+                return wanted
+            except (OSError, OverflowError) as error:  # an address-space limit, or strict overcommit
+                if wanted == needed:
+                    raise CacheFullError(f"cannot reserve {more_bytes} bytes for the pool: {error}") from error
+                wanted = (wanted + needed) // 2
+
+    def discard(self, start: int, stop: int) -> None:
+        for size, region in zip(self._block_bytes, self._regions, strict=True):
+            if region:
+                region.discard(start * size, stop * size)

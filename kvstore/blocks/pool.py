@@ -1,0 +1,186 @@
+"""The tensors that hold blocks, and the operators that write and read them."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from .. import _C
+from ..native.formats import GROUP_CHANNELS, HEADER_TOKENS
+from ..native.operators import call, mark_dynamic, mark_static
+from .allocator import Allocator
+from .geometry import Geometry
+from .host import HOST, HostMemory
+from .step import Step
+
+FIRST_BLOCKS = 64  # of a pool that grows
+# Free blocks keep their pages up to this size, or an eighth of those in use. Beams and windows take them again at once.
+IDLE_BYTES = 16 << 20
+
+# Added to queries so that a backward pass reaches attention, and raises, when only keys or values want a gradient.
+with torch.inference_mode(False):
+    _GRADIENT_PROBE = torch.zeros((), requires_grad=True, device="cpu")
+
+
+class Storage(NamedTuple):
+    """One layer's tensors, as the operators take them."""
+
+    k_pool: torch.Tensor  # [blocks, block_size, kv_heads, channels]; quantized: uint8 [blocks, kv_heads, bytes]
+    v_pool: torch.Tensor | None  # None in a latent cache
+    summaries: torch.Tensor | None  # uint8 [blocks, kv_heads, bytes]
+
+
+class Memory(Protocol):
+    """Regions that each hold the same number of blocks, and start as zeros."""
+
+    def resize(self, wanted: int, needed: int) -> list[torch.Tensor]:
+        """Grow to `wanted` blocks, or at least `needed`. Return each region as flat bytes, with its own storage."""
+
+    def discard(self, start: int, stop: int) -> None:
+        """Say that the contents of these blocks are no longer needed."""
+
+
+def runs_of(blocks: Iterable[int]) -> list[list[int]]:
+    """[start, stop] for each run of neighbours among rising `blocks`."""
+    runs: list[list[int]] = []
+    for block in blocks:
+        if runs and runs[-1][1] == block:
+            runs[-1][1] += 1
+        else:
+            runs.append([block, block + 1])
+    return runs
+
+
+class Pool:
+    """It has no memory until `reserve` is called. Several caches may draw on one."""
+
+    def __init__(self, geometry: Geometry, memory: Memory | None = None, device: torch.device = HOST) -> None:
+        self.geometry, self.device, self.allocator = geometry, device, Allocator()
+        self.heads, self.block_size, self.layouts = geometry.num_kv_heads, geometry.block_size, geometry.layouts
+        self._head_bytes = geometry.head_bytes
+        self.block_bytes = sum(geometry.region_bytes())
+        self.memory: Memory = memory or HostMemory(geometry.region_bytes())
+        self.blocks = 0
+        self.parts: list[list[torch.Tensor]] = []  # for each layer: keys, values, summaries as [blocks, heads, bytes]
+        self.storage: list[Storage] = []
+        self.wants_grad = [False] * geometry.num_layers  # whether a layer's newest keys or values require a gradient
+
+    def reserve(self, blocks: int, exactly: bool = False) -> None:
+        """Have room for that many blocks, and unless `exactly` for more to come."""
+        if blocks <= self.blocks:
+            return
+        count = len(self._head_bytes)
+        with torch.inference_mode(False):  # or the tensors could never be written outside it
+            regions = self.memory.resize(blocks if exactly else max(blocks, 2 * self.blocks, FIRST_BLOCKS), blocks)
+            shaped = [
+                region.view(-1, self.heads, self._head_bytes[index % count]) for index, region in enumerate(regions)
+            ]
+            parts = [shaped[first : first + count] for first in range(0, len(shaped), count)]
+            storage = [self._typed(layer, grows=not exactly) for layer in parts]
+            self.parts, self.storage, self.blocks = parts, storage, len(shaped[0])
+
+    def _typed(self, parts: list[torch.Tensor], grows: bool) -> Storage:
+        tensors = list(parts)
+        for index, layout in enumerate(self.layouts):
+            if layout.dtype != torch.uint8:
+                tensors[index] = parts[index].view(layout.dtype).unflatten(2, (self.block_size, -1)).transpose(1, 2)
+        tensors = [tensor.detach() for tensor in tensors]  # torch.compile would also trace the base of a view
+        for tensor in tensors:
+            mark_static(tensor)
+            if grows:
+                mark_dynamic(tensor, 0)
+        return Storage(
+            tensors[0],
+            tensors[1] if len(self.layouts) == 2 else None,
+            tensors[-1] if len(tensors) > len(self.layouts) else None,
+        )
+
+    def trim(self) -> None:
+        """Give the system the pages of free blocks, once they are many."""
+        if self.allocator.idle > max(IDLE_BYTES // self.block_bytes, self.allocator.used // 8):
+            for start, stop in runs_of(self.allocator.give_back()):
+                self.memory.discard(start, stop)
+
+    def write(
+        self, layer: int, step: Step, k: torch.Tensor, v: torch.Tensor | None, starts: torch.Tensor | None = None
+    ) -> None:
+        """Store the step's tokens: at the end of each sequence, or from `starts` on."""
+        wants_grad = k.requires_grad or (v is not None and v.requires_grad)
+        if wants_grad != self.wants_grad[layer]:
+            self.wants_grad[layer] = wants_grad
+        if wants_grad:
+            k, v = k.detach(), None if v is None else v.detach()
+        geometry, (k_pool, v_pool, summaries) = self.geometry, self.storage[layer]
+        more: dict[str, Any] = {}
+        if summaries is not None:
+            more.update(summaries=summaries, selector=geometry.selector, anchors=geometry.anchors)
+        if step.window is not None:
+            more.update(released_blocks=step.released_blocks, sink_blocks=step.sink_blocks)
+        if starts is not None or not step.holds_first_key:
+            more.update(starts=starts, holds_first_key=step.holds_first_key)
+        paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
+        call(torch.ops.kvstore.update.default, k_pool, v_pool, k, v, *paging, *geometry.formats, **more)
+
+    def attend(
+        self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the output and the LSE. `arguments` are the operator's."""
+        if self.wants_grad[layer] and not q.requires_grad:
+            q = q + _GRADIENT_PROBE
+        geometry, (k_pool, v_pool, _) = self.geometry, self.storage[layer]
+        paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
+        attend = torch.ops.kvstore.attend.default
+        return call(attend, q, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, **arguments)
+
+    def read(self, layer: int, step: Step, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the float32 keys and values of the step's first sequence."""
+        geometry, (k_pool, v_pool, _) = self.geometry, self.storage[layer]
+        tokens = step.block_table, step.cache_seqlens, 0, start, stop
+        sizes = *geometry.formats, geometry.head_dim, geometry.v_head_dim, step.released_blocks, step.sink_blocks
+        k, v = call(torch.ops.kvstore.get.default, k_pool, v_pool, *tokens, *sizes)
+        return k, k[..., : geometry.v_head_dim].clone() if geometry.v_from_k else v
+
+    def expect_reads(self, scattered: bool, first_layer: int) -> None:
+        """Say whether the next step retrieves single keys from `first_layer` on. It matters to a pool on disk."""
+
+    def prefetch(self, layer: int, step: Step, keys: torch.Tensor) -> None:
+        """Say that a step is about to read `keys` [tokens, lists, n]. It matters to a pool on disk."""
+
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Return a tensor on the host that may be as large as the pool."""
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def anchor_views(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """A block selector's key counts [blocks, kv_heads] and anchors [blocks, kv_heads, anchors, head_dim]."""
+        summaries, head_dim = self.parts[layer][-1], self.geometry.head_dim
+        anchors = summaries[..., _C.SUMMARY_COUNT_BYTES :].view(torch.float32)
+        padded = head_dim + -head_dim % GROUP_CHANNELS
+        return summaries.view(torch.int32)[..., 0], anchors.unflatten(2, (-1, padded))[..., :head_dim]
+
+    def copy_blocks(self, sources: "array[int]", targets: "array[int]") -> None:
+        for layer in self.parts:
+            for part in layer:
+                for source, target in zip(sources, targets, strict=True):
+                    part[target] = part[source]
+
+    def clear_blocks(self, blocks: list[int]) -> None:
+        runs = runs_of(sorted(blocks))
+        for layer in self.parts:
+            for part in layer:
+                for start, stop in runs:
+                    part[start:stop].zero_()
+
+    def clear_after(self, block: int, length: int, holds_first_key: bool) -> None:
+        """Clear what follows the last of a sequence's `length` tokens in `block`."""
+        slot = length % self.block_size
+        for index, layout in enumerate(self.layouts):
+            rows_end = self.block_size * layout.row_bytes
+            spans = [(slot * layout.row_bytes, rows_end)]
+            if layout.header_bytes:
+                spans.append((rows_end - (-slot // HEADER_TOKENS) * layout.header_bytes, self._head_bytes[index]))
+                if length == 1 and holds_first_key:  # the first centre is made from the second key
+                    spans.append((rows_end, rows_end + layout.header_bytes // 2))
+            for layer in self.parts:
+                for start, stop in spans:
+                    layer[index][block, :, start:stop].zero_()

@@ -1,0 +1,143 @@
+"""One forward pass's sequences, as the tensors that the operators take."""
+
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..native.operators import mark_dynamic
+from .allocator import block_ids
+from .staging import Staging
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    id: int
+    blocks: "array[int]" = field(default_factory=block_ids)  # without the released ones
+    length: int = 0
+    released: int = 0  # blocks left out after those that hold sink tokens
+    hole_start: int | None = None  # the sink blocks lack their tokens from here on: it was saved with smaller blocks
+    stale_tail: bool = False  # the last block may hold tokens past `length`
+    version: int = 0
+    holds_first_key: bool = True  # False for a later shard of a sequence, whose key 0 is no attention sink
+    retrieval: Any = None  # its `RetrievalState`, once it has one
+    pinned: "Sequence | None" = None  # itself as it was, while a call may yet be undone
+
+
+class Span(NamedTuple):
+    """The last `tokens` of a sequence that had this length and version when the step was made."""
+
+    sequence: Sequence
+    version: int
+    length: int
+    tokens: int
+    decode: bool = False
+
+    @classmethod
+    def at_end(cls, sequence: Sequence, tokens: int, decode: bool = False) -> "Span":
+        return cls(sequence, sequence.version, sequence.length, tokens, decode)
+
+
+class StepShape(NamedTuple):
+    batch: int
+    tokens: int
+    columns: int
+
+
+class Step:
+    """The sequences of one forward pass. Made by `KVCache.extend`, `view` and `static_step`.
+
+    Attributes, all int32 on the cache's device:
+        block_table: [batch, blocks]
+        cache_seqlens: [batch], the step's own tokens included
+        cu_seqlens_q: [batch + 1]
+        released_blocks: [batch] in a cache with a window, or else None: blocks left out of each row of the table
+    """
+
+    block_table: torch.Tensor
+    cache_seqlens: torch.Tensor
+    cu_seqlens_q: torch.Tensor
+    released_blocks: torch.Tensor | None = None
+    query_first_keys: torch.Tensor | None = None  # [tokens], where padding or chunks shorten the window
+    # Set where some queries read only what is selected for them:
+    sparse_sequences: torch.Tensor | None = None  # [batch]: 1 for their sequences
+    sparse_tokens: torch.Tensor  # [tokens]: 1 for them
+    dense_keys: torch.Tensor  # float64 [1]: how many keys they have behind them
+    sparse_part: "Step | None" = None  # beside a prompt: a step of those queries alone
+    sparse_places: torch.Tensor  # int64: the places of that step's queries in this one
+
+    def __init__(self, owner: Any, spans: list[Span], writes: bool = False, shape: StepShape | None = None) -> None:
+        """Plan a step of the `Sequences` `owner` on the host, with unused rows up to `shape`. `send` completes it."""
+        self.owner, self.spans, self.writes = owner, spans, writes
+        self.static = False  # nothing that a layer does may depend on its contents
+        self.staging: Staging | None = None
+        self.notes: dict[Any, Any] = {}  # what one layer has worked out for the others
+        self.window, self.sink_tokens, self.sink_blocks = owner.window, owner.sink_tokens, owner.sink_blocks
+        self.holds_first_key = all(span.sequence.holds_first_key for span in spans)
+        self.longest = max((span.length for span in spans), default=0)
+        self._checked_at = owner.changes
+        starts = [0, *accumulate(span.tokens for span in spans)]
+        # At least two columns, as torch.compile makes a special case of one.
+        columns = max(2, max((len(span.sequence.blocks) for span in spans), default=0))
+        self.shape = shape or StepShape(len(spans), starts[-1], columns)
+        unused = [0] * (self.shape.batch - len(spans))
+        table = np.zeros((self.shape.batch, self.shape.columns), np.int32)
+        for row, span in zip(table, spans, strict=False):
+            row[: len(span.sequence.blocks)] = span.sequence.blocks
+        self.arrays = {
+            "block_table": table,
+            "cache_seqlens": np.array([span.length for span in spans] + unused, np.int32),
+            "cu_seqlens_q": np.array(starts + starts[-1:] * len(unused), np.int32),
+        }
+        if self.window is not None:
+            self.arrays["released_blocks"] = np.array([span.sequence.released for span in spans] + unused, np.int32)
+
+    def named_arrays(self, key: Any = None) -> dict[Any, np.ndarray]:
+        """What must be on the device, under names that start with `key`."""
+        own = {(key, name): values for name, values in self.arrays.items()}
+        return own | (self.sparse_part.named_arrays((key,)) if self.sparse_part else {})
+
+    def adopt(self, tensors: Mapping[Any, torch.Tensor], key: Any = None) -> None:
+        """Take the tensors that were made of `named_arrays`."""
+        for name in self.arrays:
+            setattr(self, name, tensors[key, name])
+        if self.sparse_part:
+            self.sparse_part.adopt(tensors, (key,))
+
+    def send(self, device: torch.device, staging: Staging | None = None) -> "Step":
+        """Put the step on the device by itself: in new tensors, or in those of `staging`."""
+        arrays = self.named_arrays()
+        self.staging = staging or Staging(arrays, device, self.static)
+        self.adopt(self.staging.fill(arrays))
+        if not self.static:
+            mark_dynamic(self.block_table, 0, 1)
+        return self
+
+    def require_fresh(self, owner: Any) -> None:
+        if self.owner is not owner:
+            raise ValueError("step was made by another cache")
+        if self._checked_at == owner.changes:
+            return
+        for span in self.spans:
+            if span.sequence.version != span.version:
+                raise ValueError(
+                    f"step is stale: sequence {span.sequence.id} has changed since; make a new one with extend or view"
+                )
+        self._checked_at = owner.changes
+
+    def require_writable(self) -> None:
+        if not self.writes:
+            raise ValueError("step came from view, which reserves no slots; use extend, or overwrite")
+
+    def with_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The attend operator's `arguments`, with what the cache's window and sink tokens add to them."""
+        defaults: dict[str, Any] = {"sink_tokens": self.sink_tokens} if self.sink_tokens else {}
+        if self.window is not None:
+            defaults.update(window=self.window, released_blocks=self.released_blocks, sink_blocks=self.sink_blocks)
+            if self.query_first_keys is not None and "window" not in arguments:
+                defaults["query_first_keys"] = self.query_first_keys
+        return {**defaults, **arguments}

@@ -1,0 +1,1 @@
+"""Saved caches. docs/file-format.md describes them."""

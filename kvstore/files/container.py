@@ -1,0 +1,159 @@
+"""Named tensors as one checked, atomically replaced safetensors file."""
+
+import contextlib
+import fcntl
+import glob
+import json
+import os
+import re
+import shutil
+import stat
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from ..errors import CorruptFileError
+
+VERSIONS = (1, 2)  # a file has the lowest that holds its contents
+# The only safetensors metadata entry. Several would be written in a random order, and equal caches would differ.
+_ENTRY = "kvstore"
+_STAGING_SUFFIX = ".partial"
+
+FilePath = str | os.PathLike[str]
+Tensors = Mapping[str, torch.Tensor]
+
+
+def write_file(
+    path: FilePath, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], version: int = 1
+) -> None:
+    """Replace `path`. If this fails or is killed, the previous file stays whole."""
+    target = Path(os.path.realpath(checked_path("path", path)))
+    if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
+        raise TypeError(f"metadata is {metadata!r}, but must map strings to strings")
+    if target.exists():
+        _require_regular(target)
+    plain = _separate(tensors)
+    entry = {"version": version, "checksum": _checksum(plain, metadata), "metadata": dict(metadata)}
+    with _staging_directory(target) as staging:
+        staged = staging / "file"
+        staged.touch()  # to learn the mode that the umask gives, which safetensors ignores
+        mode = stat.S_IMODE((target if target.exists() else staged).stat().st_mode)
+        try:
+            save_file(plain, staged, {_ENTRY: json.dumps(entry, sort_keys=True)})
+        except SafetensorError as error:
+            code = re.search(r"os error (\d+)|code: (\d+)", str(error))
+            if code is None:
+                raise
+            number = int(code[1] or code[2])
+            raise OSError(number, os.strerror(number), str(target)) from error
+        _sync(staged)
+        staged.chmod(mode)
+        staged.replace(target)
+    _sync(target.parent)
+
+
+def read_file(path: FilePath) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Return a file's tensors, which are mapped and not copied, and its metadata."""
+    source = checked_path("path", path)
+    _require_regular(source)
+    source.open("rb").close()  # safetensors reports every failure to open as a missing file
+    try:
+        with safe_open(source, "pt") as file:  # checks every size in the header against the file's
+            entry = json.loads((file.metadata() or {}).get(_ENTRY, "{}"))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (SafetensorError, ValueError, TypeError, RuntimeError) as error:
+        raise CorruptFileError(f"{source} is damaged, or is not a saved cache: {error}") from error
+    if not isinstance(entry, dict) or "version" not in entry:
+        raise CorruptFileError(f"{source} is a safetensors file, but not a saved cache")
+    if entry["version"] not in VERSIONS:
+        raise CorruptFileError(
+            f"{source} has format version {entry['version']!r}, but this kvstore reads versions up to {VERSIONS[-1]}"
+        )
+    metadata = entry.get("metadata")
+    if not isinstance(metadata, dict) or entry.get("checksum") != _checksum(tensors, metadata):
+        raise CorruptFileError(f"{source} is damaged: its contents do not match its checksum")
+    return tensors, metadata
+
+
+def expect_tensor(tensors: Tensors, name: str, dtype: torch.dtype, shape: tuple[int | None, ...]) -> torch.Tensor:
+    """`None` in `shape` stands for any size."""
+    tensor = tensors.get(name)
+    if not isinstance(tensor, torch.Tensor):
+        raise CorruptFileError(f"the saved sequence has no tensor {name!r}")
+    fits = tensor.dim() == len(shape) and all(
+        size in (None, got) for size, got in zip(shape, tensor.shape, strict=True)
+    )
+    if tensor.dtype != dtype or not fits:
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise CorruptFileError(f"{name} is {tensor.dtype} {list(tensor.shape)}, but must be {dtype} [{wanted}]")
+    return tensor.detach()
+
+
+def checked_path(name: str, value: object) -> Path:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name} is {value!r}, but must be a str or a path")
+    return Path(os.fsdecode(value))
+
+
+def _require_regular(path: Path) -> None:
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise (IsADirectoryError if path.is_dir() else OSError)(f"{path} is not a regular file")
+
+
+def _separate(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The tensors as safetensors takes them: contiguous, on the host, and sharing no memory."""
+    plain, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.clone() if address in storages else tensor
+        storages.add(address)
+    return plain
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
+    names = sorted(tensors)
+    listing = [[name, str(tensors[name].dtype).removeprefix("torch."), list(tensors[name].shape)] for name in names]
+    crc = zlib.crc32(json.dumps([dict(metadata), listing], sort_keys=True, separators=(",", ":")).encode())
+    for name in names:
+        if tensors[name].numel():
+            flat = tensors[name].as_strided([tensors[name].numel()], [1])
+            crc = zlib.crc32(flat.view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+@contextlib.contextmanager
+def _staging_directory(target: Path) -> Iterator[Path]:
+    """A directory beside `target`, locked while in use, so that a later save can remove what a killed one left."""
+    prefix = f".{target.name[:48]}."
+    for other in target.parent.glob(f"{glob.escape(prefix)}{'?' * 8}{_STAGING_SUFFIX}"):
+        with contextlib.suppress(OSError), _opened(other) as descriptor:
+            if any(other.iterdir()):  # an empty one may be about to be locked
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(other)
+    with (
+        tempfile.TemporaryDirectory(_STAGING_SUFFIX, prefix, target.parent) as staging,
+        _opened(Path(staging)) as descriptor,
+    ):
+        with contextlib.suppress(OSError):  # on a file system without locks, nothing is removed either
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield Path(staging)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)

@@ -1,0 +1,35 @@
+"""Rearranges saved sequences by layer, for a model whose layers have since moved between devices."""
+
+from typing import Any
+
+import torch
+
+from .container import Tensors
+from .sequence import decode_description, encode_description
+
+_STACKED = ("keys", "values", "centres", "first_key")
+_BY_LAYER = ("importance", "anchors", "anchor_blocks")
+
+
+def join_layers(layers: list[tuple[Tensors, int]]) -> dict[str, torch.Tensor]:
+    """Return a saved sequence whose layers are each one layer of another saved sequence, of the same tokens."""
+    joined = {
+        name: torch.stack([source[name][layer] for source, layer in layers])
+        for name in _STACKED
+        if name in layers[0][0]
+    }
+    description: dict[str, Any] = {}
+    choices: list[dict[str, Any]] = []
+    for place, (source, layer) in enumerate(layers):
+        described = decode_description(source)
+        if any(described[name] != description.get(name, described[name]) for name in ("length", "released")):
+            raise ValueError("layers that now share a device were saved with different tokens")
+        description.update(described)
+        joined.update(
+            {f"{kind}.{place}": source[f"{kind}.{layer}"] for kind in _BY_LAYER if f"{kind}.{layer}" in source}
+        )
+        for number, choice in enumerate(described.get("choices", ())):
+            if choice["layer"] == layer:
+                joined[f"choice.{len(choices)}"] = source[f"choice.{number}"]
+                choices.append({**choice, "layer": place})
+    return {**joined, "description": encode_description({**description, "num_layers": len(layers), "choices": choices})}

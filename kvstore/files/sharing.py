@@ -1,0 +1,86 @@
+"""Several sequences of one cache, saved so that the blocks which they share are there once, and shared again."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import torch
+
+from ..blocks.sequences import Sequences
+from ..blocks.step import Sequence
+from ..errors import CorruptFileError
+from ..native.formats import HEADER_TOKENS
+from .container import Tensors, expect_tensor
+from .sequence import export_sequence, import_sequence
+
+_TOKENS_EACH = {"keys": 1, "values": 1, "centres": HEADER_TOKENS}  # of a saved tensor's entries
+
+Saved = Mapping[tuple[str, str], Tensors]  # by the sequence's number, and by a part of its layers
+
+
+def export_sequences(sequences: Sequences, members: list[Sequence]) -> Iterator[dict[str, torch.Tensor]]:
+    """One that starts with an earlier one's blocks lacks their tokens, and has `shared`: [which one, how many]."""
+    first_holders: dict[int, int] = {}
+    for number, sequence in enumerate(members):
+        columns = next(
+            (n for n, block in enumerate(sequence.blocks) if block not in first_holders), len(sequence.blocks)
+        )
+        twin = members[source := first_holders[sequence.blocks[columns - 1]] if columns else number]
+        kept = sequence.length - sequence.released * sequences.block_size
+        if twin.length != sequence.length:  # a block that either holds in part has other tokens for each
+            columns = min(columns, (kept + min(twin.length - sequence.length, 0)) // sequences.block_size)
+        alike = twin.released == sequence.released and twin.hole_start is None and sequence.hole_start is None
+        if (
+            twin is sequence
+            or not alike
+            or columns <= sequences.sink_blocks
+            or twin.blocks[:columns] != sequence.blocks[:columns]
+        ):
+            columns = 0
+        tensors = export_sequence(sequences, sequence, columns)
+        if columns:
+            tensors["shared"] = torch.tensor([source, min(columns * sequences.block_size, kept)], device="cpu")
+        for block in sequence.blocks[columns:]:
+            first_holders.setdefault(block, number)
+        yield tensors
+
+
+def _shared(tensors: Tensors, number: int) -> tuple[int, int]:
+    if "shared" not in tensors:
+        return 0, 0
+    source, tokens = expect_tensor(tensors, "shared", torch.int64, (2,)).tolist()
+    if not 0 <= source < number or tokens < 1:
+        raise CorruptFileError(f"sequence {number} shares {tokens} tokens with sequence {source}, which cannot be")
+    return source, tokens
+
+
+def _whole(saved: Saved, number: int, part: str) -> Tensors:
+    """A sequence's tensors, with the tokens that it shares put back."""
+    own = dict(saved[str(number), part])
+    pieces = {name: [own[name]] for name in _TOKENS_EACH if name in own}
+    (number, stop), tensors = _shared(own, number), own
+    while stop:
+        tensors = saved[str(number), part]
+        number, start = _shared(tensors, number)
+        for name, found in pieces.items():
+            found.insert(0, tensors[name][:, :, : max(-((start - stop) // _TOKENS_EACH[name]), 0)])
+        stop = min(start, stop)
+    own.update({name: torch.cat(found, 2) for name, found in pieces.items() if len(found) > 1})
+    return own | {"first_key": tensors["first_key"]} if "first_key" in own else own
+
+
+def import_sequences(
+    sequences: Sequences, saved: Saved, count: int, join: Callable[[Callable[[str], Tensors]], Tensors]
+) -> Iterator[Sequence]:
+    """Yield `count` new sequences. `join` makes one's tensors, given a function that reads each part of its layers."""
+    made: list[Sequence] = []
+    for number in range(count):
+        shares: set[tuple[int, int]] = set()
+
+        def read(number: int, shares: set[tuple[int, int]], part: str) -> Tensors:
+            shares.add(_shared(saved[str(number), part], number))
+            return _whole(saved, number, part)
+
+        tensors = join(partial(read, number, shares))
+        source, tokens = shares.pop() if len(shares) == 1 else (0, 0)
+        made.append(import_sequence(sequences, tensors, made[source] if tokens else None, tokens))
+        yield made[-1]

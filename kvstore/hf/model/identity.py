@@ -1,0 +1,132 @@
+"""Whose keys these are: everything about a model, beside its inputs, that decides the keys which it computes."""
+
+import ctypes
+import hashlib
+from typing import Any, NamedTuple
+
+import torch
+
+from kvstore.hf import compat
+from kvstore.hf.model.rotary import rotary_length
+
+MIXED = "mixed"  # in place of a field that changed while the keys were computed, so that they match no model
+OFFLOADED = "offloaded"  # ends the digest of weights of which some could not be read
+PER_CALL = " called with "  # in the description of adapters whose effect depends on the call
+ACTIVATED = "alora_offsets"
+_SAMPLED_WORDS = 256  # per tensor, beside the sum of all: tells apart weights that were only reordered
+_WATCHED_BYTES = 64  # of each tensor. PEFT merges and some optimizers write through `.data`, which counts no write.
+
+
+class Identity(NamedTuple):
+    """Recorded with keys when they are computed. Keys are reused only where it is still the model's."""
+
+    dtype: str
+    adapters: str
+    weights: str
+    frequencies: str  # of the rotary embeddings, unless they depend on the length
+    rotary_length: int | str  # the length that they were scaled for, or 0
+
+    def joined(self, other: "Identity") -> "Identity":
+        """That of keys of which some have this identity, and some the other."""
+        return (
+            self if self == other else Identity._make(a if a == b else MIXED for a, b in zip(self, other, strict=True))
+        )
+
+    def difference(self, now: "Identity") -> str | None:
+        """The name of the first field that has changed."""
+        return next((name for name, a, b in zip(self._fields, self, now, strict=True) if a != b), None)
+
+
+def _summary(name: str, weight: Any) -> str:
+    """Text that any one changed value alters, at the speed of reading the weight, on any device."""
+    parts: list[Any] = []
+    for tensor in compat.plain_tensors(weight):
+        if tensor.is_meta:
+            return OFFLOADED
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        data = tensor.contiguous().view(-1).view(torch.uint8)
+        words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data
+        parts += int(words.sum(dtype=torch.int32)), words[:: max(len(words) // _SAMPLED_WORDS, 1)].tolist()
+    kind = (weight.shape, weight.dtype) if isinstance(weight, torch.Tensor) else ()
+    return repr((name, *kind, *parts))
+
+
+def _mark(weight: Any, may_wait: bool) -> tuple[Any, Any]:
+    """What is cheap to know of a weight: where it is and how often it was written, and a few of its bytes or None."""
+    if not isinstance(weight, torch.Tensor):
+        return weight, b""
+    state = id(weight), compat.write_count(weight), weight.requires_grad
+    if type(weight) is not torch.nn.Parameter and (parts := compat.plain_tensors(weight))[0] is not weight:
+        places, samples = zip(*(_mark(part, may_wait) for part in parts), strict=True)
+        return (state, places), None if None in samples else samples
+    if weight.is_meta or weight.layout != torch.strided or not weight.is_contiguous():
+        return state, b""
+    address, size_bytes = weight.data_ptr(), weight.nbytes
+    if not weight.is_cpu:
+        middle = weight.detach().view(-1)[weight.numel() // 2 :][:_WATCHED_BYTES] if may_wait else None
+        return (state, address), None if middle is None else repr(middle.tolist())
+    readable = address and weight.untyped_storage().nbytes()
+    sample = ctypes.string_at(address + size_bytes // 2, min(size_bytes // 2, _WATCHED_BYTES)) if readable else b""
+    return (state, address, size_bytes), sample
+
+
+def _digest(summaries: list[str]) -> str:
+    return hashlib.sha256("".join(summaries).encode()).hexdigest() + OFFLOADED * (OFFLOADED in summaries)
+
+
+def _describe(layer: Any) -> str:
+    if layer.disable_adapters:
+        return ""
+    scaling = getattr(layer, "scaling", None)
+    names = sorted(getattr(layer, "merged_adapters", None) or layer.active_adapters)
+    text = ", ".join(f"{name} x{scaling.get(name)}" if isinstance(scaling, dict) else name for name in names)
+    call = {name: "" if name == ACTIVATED else value for name, value in compat.adapter_call_arguments(layer).items()}
+    return f"{text}{PER_CALL}{call}" if call else text
+
+
+class Watcher:
+    """Tells one model's identity. A weight is read whole only when its address, its write count or a sample changes."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[Any, Any, str]] = {}  # by name: place, sample, summary
+        self._adapter_layers: list[Any] = []
+        self._latest = Identity("", "", "", "", 0)
+
+    def identity(self, model: Any, rope_limit: int | None, length: int, may_wait: bool = True) -> Identity:
+        """That of a pass whose last position is `length - 1`. Unless it `may_wait`, nothing is sampled from a GPU."""
+        known, changed, self._adapter_layers = {}, False, []
+        for prefix, module in compat.named_modules(model):
+            if compat.is_adapter_layer(module):
+                self._adapter_layers.append(module)
+            for own_name, weight in compat.own_weights(module):
+                if weight is None or (rope_limit and own_name.endswith("inv_freq")):
+                    continue
+                name, (place, sample) = prefix + own_name, _mark(weight, may_wait)
+                entry = self._known.get(name)
+                if entry is None or entry[0] != place or sample not in (None, entry[1]):
+                    entry, changed = (place, sample, _summary(name, weight)), True
+                known[name] = entry
+        if changed or len(known) != len(self._known):
+            weights = [entry[2] for name, entry in known.items() if not name.endswith("inv_freq")]
+            frequencies = [entry[2] for name, entry in known.items() if name.endswith("inv_freq")]
+            self._latest = Identity(str(model.dtype), "", _digest(weights), _digest(frequencies), 0)
+            self._known = known
+        return self.with_same_weights(model, rope_limit, length)
+
+    def forget(self) -> None:
+        """Have the next look read every weight, which also finds a small write through `.data`."""
+        self._known = {}
+
+    def with_same_weights(self, model: Any, rope_limit: int | None, length: int) -> Identity:
+        """The same for the later passes of one call, which leave the weights unexamined."""
+        layers = [_describe(layer) for layer in self._adapter_layers]
+        adapters = "; ".join(distinct := dict.fromkeys(layers))
+        if len(distinct) > 1:
+            adapters += f" (in layers {_digest(layers)[:16]})"
+        return self._latest._replace(adapters=adapters, rotary_length=rotary_length(model, rope_limit, length))
+
+    def as_in_version_1(self, model: Any) -> dict[str, str]:
+        """What files of format version 1 hold of the latest identity: the first adapter layer, and parameters alone."""
+        first = next((layer for layer in self._adapter_layers if hasattr(layer, "merged_adapters")), None)
+        weights = _digest([self._known[name][2] for name, _ in model.named_parameters() if name in self._known])
+        return {"adapters": "" if first is None else _describe(first), "weights": weights}

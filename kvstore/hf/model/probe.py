@@ -1,0 +1,187 @@
+"""Learn a model's layout by watching it read a few tokens, and refuse what the cache would get wrong."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import cache_utils
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache, LinearAttentionLayer
+from transformers.modeling_outputs import BaseModelOutput
+
+from kvstore.errors import UnsupportedModelError
+from kvstore.hf.model import latent
+from kvstore.hf.model.handles import Handle, sink_logits_of
+from kvstore.hf.model.layout import LayerSpec, Layout, Patch, cross_key
+from kvstore.hf.model.masks import CAUSAL, Rule
+from kvstore.hf.model.rotary import ExactRotary, find_rotation, rope_limit, rotary_modules
+
+_FAR_POSITION = 1_000_003  # past every trained length at which a model starts to scale its queries
+_KNOWN_TENSORS = {"position_bias", "s_aux", "sinks", "position_ids", "cache_position"}
+_KNOWN_LAYERS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    cache_utils.DummyLayer,
+)
+
+
+@dataclass
+class SeenLayer:
+    """One layer of the cache, as the model used it."""
+
+    cross: bool
+    states: tuple[torch.Tensor, torch.Tensor]
+    spec: LayerSpec
+    query: torch.Tensor | None = None  # [1, heads, dim] for the last token, once attention has run
+
+    def slots(self) -> int:
+        return self.states[0].shape[2]
+
+    def attend(self, module: Any, query: Any, attention_mask: Any, kwargs: dict[str, Any]) -> Any:
+        """Note what one attention call asks for, and answer it with the model's own eager code."""
+        for name, argument in kwargs.items():
+            if isinstance(argument, torch.Tensor) and name not in _KNOWN_TENSORS:
+                raise UnsupportedModelError(f"{type(module).__name__} passes `{name}` to its attention")
+        if attention_mask is None and not self.cross:
+            raise UnsupportedModelError(f"{type(module).__name__} attends without a causal mask")
+        rule = None if self.cross else attention_mask if isinstance(attention_mask, Rule) else CAUSAL
+        if self.query is not None and rule != self.spec.rule:
+            raise UnsupportedModelError("layers with different masks share their keys")
+        self.spec = replace(self.spec, rule=rule)
+        keys, values = self.states
+        if latent.is_latent(module):
+            rank = keys.shape[3]
+            self.spec = replace(self.spec, head_dim=rank + values.shape[3], v_head_dim=rank, latent=True)
+            keys, values = type(module).expand_kv(module, keys, values)
+        self.query = (latent.absorb(module, query)[0] if self.spec.latent else query)[:, :, -1]
+
+        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        if eager is None:
+            raise UnsupportedModelError(f"{type(module).__name__} has no eager attention to compare with")
+        _check_arithmetic(eager, module, (query, keys, values), kwargs)
+        return eager(module, query, keys, values, None, **kwargs)
+
+
+class RecordingCache(DynamicCache):
+    def __init__(self, config: Any, seen: dict[int, SeenLayer], cross: bool = False) -> None:
+        super().__init__(config=config)
+        self.seen, self.cross = seen, cross
+        for layer in self.layers:
+            if type(layer) not in _KNOWN_LAYERS:
+                raise UnsupportedModelError(f"its cache has layers of type {type(layer).__name__}")
+
+    def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        key = cross_key(layer_idx) if self.cross else layer_idx
+        if key in self.seen or layer_idx >= len(self.layers):
+            raise UnsupportedModelError("it does not write each layer of its cache once per pass")
+        if key_states.ndim != 4 or key_states.shape[:3] != value_states.shape[:3]:
+            raise UnsupportedModelError(f"it caches keys {list(key_states.shape)}, values {list(value_states.shape)}")
+        super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        _, heads, _, head_dim = key_states.shape
+        spec = LayerSpec(heads, head_dim, value_states.shape[3], False, None, key_states.device, value_states.dtype)
+        layer = self.seen[key] = SeenLayer(self.cross, (key_states, value_states), spec)
+        return Handle(layer, False, len(key_states)), Handle(layer, True, len(key_states))
+
+
+def _check_arithmetic(eager: Any, module: Any, states: tuple[torch.Tensor, ...], kwargs: dict[str, Any]) -> None:
+    """Refuse a model whose own attention is more than the scale, softcap, bias and sinks that it passes on."""
+    generator = torch.Generator().manual_seed(0)
+    query, keys, values = (torch.randn(x.shape, generator=generator).to(x.device) for x in states)
+    scale = kwargs.get("scaling") or query.shape[3] ** -0.5
+    query *= 4 / (scale * query.shape[3] ** 0.5)  # scores of about 4 expose a hidden cap or temperature
+    group = query.shape[1] // keys.shape[1]
+    scores = query @ keys.repeat_interleave(group, 1).mT * scale
+    if softcap := kwargs.get("softcap"):
+        scores = softcap * torch.tanh(scores / softcap)
+    if (bias := kwargs.get("position_bias")) is not None:
+        scores = scores + bias
+    total = scores.logsumexp(-1, keepdim=True)
+    if (sinks := sink_logits_of(kwargs)) is not None:
+        total = torch.logaddexp(total, sinks.float().view(1, -1, 1, 1))
+    expected = ((scores - total).exp() @ values.repeat_interleave(group, 1)).transpose(1, 2)
+    found = eager(module, query, keys, values, None, **kwargs)[0]
+    tolerance = 1e-3 if torch.get_float32_matmul_precision() == "highest" else 0.05
+    if found.shape != expected.shape or not torch.allclose(found, expected, atol=tolerance):
+        raise UnsupportedModelError(f"{type(module).__name__} computes attention in a way of its own")
+
+
+def sample_inputs(model: Any, tokens: int) -> dict[str, Any]:
+    """Arguments for a pass over `tokens` tokens of one row."""
+    ids = torch.ones(1, tokens, dtype=torch.long, device=model.device)
+    if not model.config.is_encoder_decoder:
+        return {"input_ids": ids}
+    width = model.get_encoder().config.hidden_size
+    encoded: Any = torch.ones(1, 3, width, dtype=model.dtype, device=model.device)
+    return {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(last_hidden_state=encoded)}
+
+
+@contextmanager
+def trial(model: Any) -> Iterator[None]:
+    """Run in eval mode, and report any failure as the model being unsupported."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+            yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = str(error)
+        if not isinstance(error, UnsupportedModelError):
+            reason = f"it uses its cache or mask outside the attention interface ({type(error).__name__}: {error})"
+        raise UnsupportedModelError(f"{type(model).__name__} is not supported: {reason}") from error
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _watch(model: Any, **inputs: Any) -> RecordingCache:
+    seen: dict[int, SeenLayer] = {}
+    own = RecordingCache(model.config, seen)
+    cache: Any = own
+    if model.config.is_encoder_decoder:
+        cache = EncoderDecoderCache(cache, RecordingCache(model.config, seen, cross=True))
+    type(model).forward(model, **inputs, cache=cache, use_cache=True)
+    if not seen:
+        raise UnsupportedModelError("it keeps no keys and values in its cache")
+    if any(layer.query is None for layer in seen.values()):
+        raise UnsupportedModelError("it bypasses transformers' attention interface")
+    return own
+
+
+def probe(model: Any) -> Layout:
+    with trial(model):
+        return _observe_layout(model)
+
+
+def current_layout(patch: Patch) -> Layout:
+    """The layout of the patch's model, probed again if that has moved to another dtype or device."""
+    with patch.runtime.lock:
+        if patch.layout.placement != (patch.model.dtype, patch.model.device):
+            patch.layout = probe(patch.model)
+        return patch.layout
+
+
+def _observe_layout(model: Any) -> Layout:
+    cache = _watch(model, **sample_inputs(model, 3))
+    specs = {key: layer.spec for key, layer in cache.seen.items()}
+    devices = [layer.device or model.device for layer in cache.layers if isinstance(layer, LinearAttentionLayer)]
+    layout = Layout(specs, (model.dtype, model.device), rope_limit(model.config.get_text_config(decoder=True)), devices)
+    layout.scan_forgets = any(hasattr(module, "use_mambapy") for module in model.modules())
+    forwards = [module.forward for module in rotary_modules(model.get_decoder())]
+    if rotaries := [forward for forward in forwards if isinstance(forward, ExactRotary)]:
+        # A lone token attends to itself wherever it stands, so moving it changes nothing but the rotations.
+        near, far = (
+            _watch(model, **sample_inputs(model, 1), position_ids=torch.tensor([[position]], device=model.device))
+            for position in (0, _FAR_POSITION)
+        )
+        for key in specs:
+            queries: Any = near.seen[key].query, far.seen[key].query
+            layout.rotations[key] = find_rotation(rotaries, queries[0], queries[1], _FAR_POSITION)
+    return layout

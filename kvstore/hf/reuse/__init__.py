@@ -1,0 +1,1 @@
+"""Using keys again: for another prompt, or from a file."""

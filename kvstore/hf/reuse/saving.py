@@ -1,0 +1,162 @@
+"""A `PagedCache` as one file. docs/file-format.md describes it."""
+
+import json
+import os
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from transformers.cache_utils import LinearAttentionLayer
+
+from kvstore.errors import CorruptFileError, checked_int
+from kvstore.files.container import FilePath, Tensors, checked_path, expect_tensor, read_file, write_file
+from kvstore.files.layers import join_layers
+from kvstore.files.sharing import export_sequences, import_sequences
+from kvstore.hf.model import settings
+from kvstore.hf.model.identity import OFFLOADED, PER_CALL, Identity
+from kvstore.hf.model.layout import Patch
+from kvstore.hf.storage.batch import Batch
+from kvstore.hf.storage.store import PAD, Pools, Row
+
+_VERSION = 2
+_ENTRY = "paged_cache"
+_GROUPS = "layers per device"  # recorded with the model, but free to differ
+_ROW_FIELDS = ("length", "cross_length", "floor", "origin")
+
+
+def _own_file(model: Any, path: FilePath) -> FilePath:
+    """Under tensor parallelism each rank caches its own heads, so it needs its own file."""
+    if not any(hasattr(weight, "to_local") for weight in model.parameters()):
+        return path
+    return f"{os.fspath(checked_path('path', path))}.rank{torch.distributed.get_rank()}"
+
+
+def _described(pools: Pools, identity: Identity) -> dict[str, Any]:
+    """What must be the same for stored keys to mean the same, in the order in which a difference is reported."""
+    if identity.weights.endswith(OFFLOADED):
+        raise ValueError("some of the model's weights are offloaded, so it cannot be fingerprinted")
+    streaming = pools.options.streaming
+    return {
+        "dtype": identity.dtype,
+        "adapters": identity.adapters,
+        "kv_dtype": " and ".join(sorted({",".join(group.cache.formats) for group in pools.groups})),
+        "weights": identity.weights,
+        "streaming": streaming and asdict(streaming),
+    }
+
+
+def save(patch: Patch | None, batch: Batch, recurrent: list[Any], path: FilePath) -> None:
+    """Write the rows of `batch`, with the identity that their keys were computed under, and the recurrent states."""
+    pools, rows = batch.store.pools, batch.read_ids()
+    identity = next((row.identity for row in rows if row.identity and row.length), None) or (
+        patch and patch.identity(0)
+    )
+    if (model := pools.model()) is None or identity is None:
+        raise ValueError("the model that this cache belongs to no longer exists, or is no longer patched")
+    if patch and patch.identity(0).weights == identity.weights:
+        with patch.runtime.lock:
+            patch.runtime.watcher.forget()
+            if patch.identity(0).weights != identity.weights:
+                raise ValueError("a weight was written through `.data`, and maybe after these keys were computed")
+    tensors: dict[str, torch.Tensor] = {}
+    for number, row in enumerate(rows):
+        tensors[f"row.{number}.ids"], tensors[f"row.{number}.stamps"] = row.id_tensor(), row.digest_tensor()
+    with pools.lock:
+        for index, cache in enumerate(batch.store.caches):
+            sequences = [cache.sequences.find(row.seqs[index]) for row in rows]
+            for number, own in enumerate(export_sequences(cache.sequences, sequences)):
+                tensors |= {f"row.{number}.group.{index}.{name}": tensor for name, tensor in own.items()}
+    for number, layer in enumerate(recurrent if rows else ()):
+        for state in range(layer.number_of_states):
+            if (conv := layer.conv_states[state]) is not None:
+                conv = torch.nn.functional.pad(conv, (layer.conv_kernel_size[state] - conv.shape[-1], 0))
+                tensors[f"recurrent.{number}.{state}.conv"] = conv
+            if (memory := layer.recurrent_states[state]) is not None:
+                tensors[f"recurrent.{number}.{state}.state"] = memory
+    entry = {
+        "model": {**_described(pools, identity), _GROUPS: [group.keys for group in pools.groups]},
+        "config": settings.plain_settings(model.config),
+        "rotary_length": identity.rotary_length,
+        "prompt_length": batch.prompt_length,
+        "rows": [{name: getattr(row, name) for name in _ROW_FIELDS} for row in rows],
+    }
+    write_file(_own_file(model, path), tensors, {_ENTRY: json.dumps(entry)}, _VERSION)
+
+
+def _saved_identity(patch: Patch, pools: Pools, entry: dict[str, Any], path: FilePath, check_config: bool) -> Identity:
+    """Raise unless the file's keys are the model's own."""
+    patch.runtime.watcher.forget()
+    now, saved = patch.identity(0), entry["model"]
+    wanted = _described(pools, now)
+    if "config" in entry:
+        difference, rotary_length = settings.difference(entry["config"], patch.model.config), entry["rotary_length"]
+    else:  # version 1 has no dtype, and records nothing of rotary scaling but the length
+        wanted = {name: value for name, value in wanted.items() if name != "dtype"}
+        wanted |= patch.runtime.watcher.as_in_version_1(patch.model)
+        same = saved["config"] == settings.version_1_fingerprint(patch.model.config)
+        difference = None if same else "the fingerprint of its config differs (check_config=False overlooks that)"
+        rotary_length = patch.identity(max((row["length"] for row in entry["rows"]), default=0)).rotary_length
+    if difference and check_config:
+        raise ValueError(f"{path} was saved from another model: {difference}")
+    for name, current in wanted.items():
+        # Adapters that were chosen for each row apply again only in a call that chooses them.
+        if (then := saved[name].partition(PER_CALL)[0] if name == "adapters" else saved[name]) == current:
+            continue
+        if name == "weights":
+            raise ValueError(f"{path} was saved from another model: the fingerprint of its weights differs")
+        raise ValueError(f"{path} was saved with {name} {then or None}, but the model has {current or None}")
+    adapters = saved["adapters"] if "config" in entry else now.adapters
+    return now._replace(adapters=adapters, rotary_length=rotary_length)
+
+
+def load(patch: Patch, batch: Batch, recurrent: list[Any], path: FilePath, check_config: bool) -> None:
+    """Fill an empty `batch` and its `recurrent` layers from a file."""
+    path, pools = _own_file(patch.model, path), batch.store.pools
+    tensors, metadata = read_file(path)
+    if _ENTRY not in metadata:
+        raise ValueError(f"{path} was not written by PagedCache.save")
+    try:
+        entry = json.loads(metadata[_ENTRY])
+        with patch.runtime.lock, pools.lock:
+            identity = _saved_identity(patch, pools, entry, path, check_config)
+            batch.replace(_load_rows(batch, tensors, entry, identity))
+        batch.prompt_length = entry["prompt_length"]
+    except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        raise CorruptFileError(f"{path} is not a whole PagedCache: {error!r}") from error
+    for number, (layer, device) in enumerate(zip(recurrent, pools.layout.recurrent_devices, strict=True)):
+        for state in range(layer.number_of_states):
+            if (conv := tensors.get(f"recurrent.{number}.{state}.conv")) is not None:
+                LinearAttentionLayer.update_conv_state(layer, conv.to(device, copy=True), state)
+            if (memory := tensors.get(f"recurrent.{number}.{state}.state")) is not None:
+                LinearAttentionLayer.update_recurrent_state(layer, memory.to(device, copy=True), state)
+                layer.has_previous_state[state] = True
+        layer.cumulative_length_linear.fill_(batch.slots)
+
+
+def _load_rows(batch: Batch, tensors: Tensors, entry: dict[str, Any], identity: Identity) -> list[Row]:
+    rows, groups = [Row(batch.store) for _ in entry["rows"]], entry["model"][_GROUPS]
+    for number, (row, fields) in enumerate(zip(rows, entry["rows"], strict=True)):
+        ids = expect_tensor(tensors, f"row.{number}.ids", torch.int32, (None,))
+        row.record(0, ids.tolist(), expect_tensor(tensors, f"row.{number}.stamps", torch.int64, (len(ids),)).tolist())
+        vars(row).update({name: checked_int(name, fields[name], -(2**63), 2**63) for name in _ROW_FIELDS})
+        row.identity = identity
+    saved: dict[tuple[str, str], dict[str, torch.Tensor]] = {}  # by row and group
+    for name, tensor in tensors.items():
+        if len(parts := name.split(".", 4)) == 5 and parts[2] == "group":
+            saved.setdefault((parts[1], parts[3]), {})[parts[4]] = tensor
+    places = {key: (str(index), layer) for index, keys in enumerate(groups) for layer, key in enumerate(keys)}
+    for group, cache in zip(batch.store.groups, batch.store.caches, strict=True):
+
+        def whole(read: Any, keys: list[int] = group.keys) -> Tensors:
+            """The row's tensors for this group, though its layers may have been saved in others."""
+            if keys in groups:
+                return read(places[keys[0]][0])
+            parts = {index: read(index) for index in {places[key][0] for key in keys}}
+            return join_layers([(parts[places[key][0]], places[key][1]) for key in keys])
+
+        for row, sequence in zip(rows, import_sequences(cache.sequences, saved, len(rows), whole), strict=True):
+            row.seqs.append(sequence.id)
+            expected = len(row.ids) - row.ids.count(PAD) if group.spec.rule else row.cross_length
+            if sequence.length != expected:
+                raise CorruptFileError(f"a row has {expected} tokens, but keys for {sequence.length}")
+    return rows

@@ -1,0 +1,1 @@
+"""One forward pass: planned once on the host, then run by the layers."""

@@ -1,0 +1,102 @@
+"""The arguments and the result of a patched model's `forward`: what is refused, and how a call is cut into passes."""
+
+from typing import Any
+
+import torch
+from transformers.utils import ModelOutput
+
+from kvstore.blocks.sequences import ROLLBACK_TOKENS
+from kvstore.errors import UnsupportedModelError
+from kvstore.hf import compat
+from kvstore.hf.model.layout import IMPLEMENTATION, Patch
+from kvstore.hf.reuse.digests import TOKEN_TYPES, has_media
+from kvstore.hf.storage.batch import Batch
+
+PREFILL_CHUNK_TOKENS = 512  # larger chunks fill the matrix products no better, and lose more to an interrupt
+
+Inputs = dict[str, Any]
+
+
+def refuse_what_cannot_be_honoured(patch: Patch, inputs: Inputs, keeps_cache: bool) -> None:
+    config, wanted = patch.configs[0][0], inputs.get("output_attentions")
+    if config.output_attentions or patch.model.config.output_attentions if wanted is None else wanted:
+        raise UnsupportedModelError("output_attentions is not supported: the weights are never materialized")
+    if inputs.get("is_causal", getattr(config, "is_causal", True)) is False:
+        raise UnsupportedModelError("is_causal=False is not supported")
+    if compat.attention_of(config) != IMPLEMENTATION:
+        raise UnsupportedModelError(
+            f"the attention implementation was set to {compat.attention_of(config)!r} after kvstore.patch:"
+            " patch the model again, or unpatch it"
+        )
+    by_positions = not keeps_cache and inputs.get("attention_mask") is None
+    for name, is_packed in (
+        ("position_ids", lambda positions: by_positions and (positions.diff(dim=-1) != 1).any()),
+        ("cu_seq_lens_q", lambda starts: len(starts) > 2),
+        ("cu_seq_lens_k", lambda starts: len(starts) > 2),
+        ("seq_idx", lambda texts: texts.diff(dim=-1).any()),
+    ):
+        if inputs.get(name) is not None and is_packed(inputs[name]):
+            raise UnsupportedModelError(f"texts packed into one row by {name} are not supported: use Scheduler")
+
+
+def tokens_of(inputs: Inputs, prefix: str) -> torch.Tensor:
+    """The input whose first two dimensions are the decoder's [rows, slots]."""
+    for name in (prefix + "input_ids", prefix + "inputs_embeds", *(["labels"] if prefix else [])):
+        if (tokens := inputs.get(name)) is not None:
+            if tokens.ndim < 2 or 0 in tokens.shape:
+                raise ValueError(f"{name} has shape {list(tokens.shape)}, but needs a row with at least one token")
+            return tokens
+    raise ValueError(f"a forward pass needs {prefix}input_ids or {prefix}inputs_embeds")
+
+
+def sliced(inputs: Inputs, prefix: str, start: int, stop: int) -> Inputs:
+    """`inputs` for its tokens from `start` to `stop`."""
+    part, later = dict(inputs), tokens_of(inputs, prefix).shape[1] - stop
+    for name in ("input_ids", "inputs_embeds", *TOKEN_TYPES):
+        if part.get(prefix + name) is not None:
+            part[prefix + name] = part[prefix + name][:, start:stop]
+    if (positions := part.get(prefix + "position_ids")) is not None:
+        part[prefix + "position_ids"] = positions[..., start:stop]
+    if (mask := part.get(prefix + "attention_mask")) is not None and later:
+        if getattr(mask, "ndim", None) != 2:
+            raise UnsupportedModelError("a pass with a 4D mask cannot span the end of a sparse cache's prompt")
+        part[prefix + "attention_mask"] = mask[:, :-later]
+    return part
+
+
+def cuts_of(patch: Patch, batch: Batch, inputs: Inputs, prefix: str) -> list[int]:
+    """Where a call's tokens are cut into passes, with 0 and their number."""
+    rows, count = tokens_of(inputs, prefix).shape[:2]
+    cuts = {0, count}
+    if count == 1 or inputs.get("labels") is not None:
+        return [0, count]
+    if patch.options.sparse and 0 < (in_prompt := (batch.prompt_length or 0) - batch.slots) < count:
+        cuts.add(in_prompt)
+    # Windows release their blocks between passes only.
+    chunk = PREFILL_CHUNK_TOKENS if patch.options.streaming else count
+    for cache in batch.store.caches:
+        if cache.window and cache.max_tokens:
+            kept = cache.window + cache.sink_tokens + ROLLBACK_TOKENS + 3 * cache.block_size
+            chunk = min(chunk, room) if (room := cache.max_tokens // rows - kept) > 0 else chunk
+    plain = getattr(inputs.get("attention_mask"), "ndim", 2) == 2 and not (prefix or patch.rope_limit)
+    whole_output = inputs.get("return_dict") is not False and isinstance(inputs.get("logits_to_keep", 0), int)
+    if chunk < count and plain and whole_output and not has_media(inputs) and not inputs.get("output_router_logits"):
+        cuts.update(range(0, count, chunk))
+    return sorted(cuts)
+
+
+def joined(outputs: list[Any], logits_to_keep: Any) -> Any:
+    """The output of one pass over the tokens of several."""
+    last = outputs[-1]
+    if len(outputs) == 1:
+        return last
+    if not isinstance(last, ModelOutput) or not isinstance(logits_to_keep, int):
+        raise UnsupportedModelError("a call that is read in several passes needs return_dict=True")
+    for name in ("logits", "last_hidden_state"):
+        if name in last:
+            whole = torch.cat([output[name] for output in outputs], dim=1)
+            last[name] = whole[:, -logits_to_keep:] if name == "logits" else whole
+    for name in ("hidden_states", "decoder_hidden_states"):
+        if name in last:
+            last[name] = tuple(torch.cat(own, dim=-2) for own in zip(*(each[name] for each in outputs), strict=True))
+    return last

@@ -1,0 +1,94 @@
+"""Conversion from and to the stock `DynamicCache`."""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache, LinearAttentionLayer
+
+from kvstore.cache import KVCache
+from kvstore.hf.model.layout import Patch, cross_key
+from kvstore.hf.reuse.digests import COPIED
+from kvstore.hf.storage.batch import Batch
+from kvstore.hf.storage.layers import PagedLayer
+from kvstore.hf.storage.store import UNKNOWN, Group, Row
+from kvstore.hf.storage.undo import copy_states
+
+_COPY_TOKENS = 4096  # at a time, so that a window's pool never has to hold the whole past
+_RECORDING = ("recurrent_states_to_keep", "recurrent_states_history")
+
+
+def _copy_recurrent(source: Any, target: Any) -> None:
+    names = [*vars(LinearAttentionLayer()), *_RECORDING]
+    vars(target).update(copy_states({name: vars(source)[name] for name in names if name in vars(source)}))
+
+
+def fill(patch: Patch, batch: Batch, layers: list[Any], source: Any) -> None:
+    """Copy the stock cache `source` into an empty batch and its layers."""
+    halves = [source]
+    if isinstance(source, EncoderDecoderCache):
+        halves = [source.self_attention_cache, source.cross_attention_cache]
+    if any(type(half) is not DynamicCache for half in halves):
+        raise TypeError(f"dynamic_cache is a {type(source).__name__}, but it must be a DynamicCache")
+    for stock, own in zip(halves[0].layers, layers, strict=False):
+        if isinstance(stock, LinearAttentionLayer) and isinstance(own, LinearAttentionLayer):
+            _copy_recurrent(stock, own)
+    filled = {
+        cross_key(index) if number else index: layer
+        for number, half in enumerate(halves)
+        for index, layer in enumerate(half.layers)
+        if getattr(layer, "keys", None) is not None and layer.get_seq_length()
+    }
+    if not filled:
+        return
+    store, places = batch.store, batch.store.pools.places
+    has_cross = any(key < 0 for key in filled)
+    if set(filled) != {key for key in places if key >= 0 or has_cross}:
+        raise ValueError(f"dynamic_cache has {len(filled)} attention layers, but the model has {len(places)}")
+    rows = [store.new_row() for _ in range(next(iter(filled.values())).keys.shape[0])]
+    for index, group in enumerate(store.groups):
+        if group.keys[0] in filled:
+            _fill_group(group, store.caches[index], index, rows, [filled[key] for key in group.keys])
+    identity = patch.identity(rows[0].length)  # a stock cache records none, so it is taken to be the present one
+    for row in rows:
+        row.record(0, [UNKNOWN] * row.length, [COPIED] * row.length)
+        row.identity = identity
+    batch.replace(rows)
+
+
+def _fill_group(group: Group, cache: KVCache, index: int, rows: list[Row], stock: list[Any]) -> None:
+    spec, length = group.spec, int(stock[0].get_seq_length())
+    held = stock[0].keys.shape[2]
+    wanted = [[len(rows), spec.kv_heads, held, dim] for dim in spec.stock_dims]
+    for layer in stock:
+        if (found := [list(layer.keys.shape), list(layer.values.shape)]) != wanted or layer.get_seq_length() != length:
+            raise ValueError(f"dynamic_cache has keys and values of shapes {found}, but the model needs {wanted}")
+    missing = length - held  # a stock sliding layer has dropped these; zeros that no query sees stand in for them
+    if missing and (group.streaming or held < (cache.window or length + 1) - 1):
+        raise ValueError(f"dynamic_cache has dropped {missing} tokens that the model still attends to")
+    for start in range(0, length, _COPY_TOKENS):
+        stop = min(start + _COPY_TOKENS, length)
+        step = cache.extend([row.seqs[index] for row in rows], [stop - start] * len(rows))
+        for number, layer in enumerate(stock):
+            parts = [x[:, :, max(start - missing, 0) : max(stop - missing, 0)] for x in (layer.keys, layer.values)]
+            parts = [torch.nn.functional.pad(x.detach(), (0, 0, stop - start - x.shape[2], 0)) for x in parts]
+            k, v = (x.transpose(1, 2).flatten(0, 1).to(spec.device) for x in parts)
+            cache.update(number, step, torch.cat((k, v), -1) if spec.latent else k, None if spec.latent else v)
+    for row in rows:
+        if spec.rule is None:
+            row.cross_length = length
+        else:
+            row.length, row.floor = length, max(row.floor, length if missing else 0)
+
+
+def export(layers: list[Any], config: Any) -> DynamicCache:
+    """Return a stock cache that holds what `layers` do."""
+    cache = DynamicCache(config=config)
+    stock: Any
+    for own, stock in zip(layers, cache.layers, strict=True):
+        if isinstance(own, PagedLayer) and own.get_seq_length():
+            stock.update(*own.read())
+            if own.is_sliding:
+                stock.cumulative_length = own.get_seq_length()
+        if isinstance(own, LinearAttentionLayer):
+            _copy_recurrent(own, stock)
+    return cache

@@ -1,0 +1,1 @@
+"""The operators, the storage formats and the back ends that run them."""
