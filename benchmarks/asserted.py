@@ -7,8 +7,8 @@ import kvstore
 from kvstore.bench.timing import Case
 from kvstore.bench.workload import Filled, Shape, Stored, joined
 from kvstore.native.formats import KVDtype
-from tests import reference
-from tests.accuracy import assert_attention, relative_rms
+from tests.support import reference
+from tests.support.accuracy import assert_attention, relative_rms
 
 
 class Asserted(Filled):

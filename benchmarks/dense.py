@@ -9,7 +9,7 @@ from benchmarks.limit import READ
 from benchmarks.peers import ggml, vllm
 from benchmarks.suite import Suite, fastest
 from kvstore.bench.workload import Shape, sdpa
-from tests.accuracy import FORMATS, GGML_FORMATS, QUANTIZED_FORMATS
+from tests.support.accuracy import FORMATS, GGML_FORMATS, QUANTIZED_FORMATS
 
 DECODE = Shape(32_768)
 PREFILL = Shape(4096, queries=4096)

@@ -19,8 +19,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import kvstore
 from benchmarks.suite import Suite
 from kvstore.bench.timing import Timing
-from tests import reference
-from tests.accuracy import INTEGER_RMS_ERROR, relative_rms
+from tests.support import reference
+from tests.support.accuracy import INTEGER_RMS_ERROR, relative_rms
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 GROUP = HEADS // KV_HEADS

@@ -41,8 +41,8 @@ SHOWN_LINES=40 stage benchmark 60 "$PYTHON" -m benchmarks.gpu --out "$OUT/gpu.js
 
 pytest=("$PYTHON" -m pytest -q -rs --tb=short -p no:cacheprovider --continue-on-collection-errors -m "gpu and not slow")
 if ! has gguf; then
-  echo "gguf is not installed, so tests/test_formats.py is left out; tests/cuda compares stored bytes with the CPU's"
-  pytest+=(--ignore tests/test_formats.py)
+  echo "gguf is not installed, so tests/kernels/test_formats.py is left out; tests/backends/cuda compares stored bytes with the CPU's"
+  pytest+=(--ignore tests/kernels/test_formats.py)
 fi
 workers=()
 has xdist && workers=(-n 8)
@@ -52,7 +52,7 @@ OMP_NUM_THREADS=2 stage tests 180 "${pytest[@]}" "${workers[@]}" tests
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 for tool in memcheck racecheck; do
   SHOWN_LINES=8 stage "$tool" 45 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=kvstore \
-    "$PYTHON" -m pytest -q -p no:cacheprovider -m gpu tests/cuda/test_work_sharing.py -k "latent"
+    "$PYTHON" -m pytest -q -p no:cacheprovider -m gpu tests/backends/cuda/test_work_sharing.py -k "latent"
 done
 
 echo "== finished after $SECONDS s; failed: ${failed[*]:-nothing}"

@@ -11,7 +11,7 @@ import kvstore
 from benchmarks import quality
 from kvstore.bench.timing import Case
 from kvstore.hf import PagedCache
-from tests.accuracy import relative_rms
+from tests.support.accuracy import relative_rms
 
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
 

@@ -16,7 +16,7 @@ from benchmarks.model import DTYPES, Steps, load_model, patched, text_ids
 from benchmarks.suite import Suite
 from kvstore.bench.timing import Case
 from kvstore.hf import PagedCache, generate_batch
-from tests.accuracy import relative_rms
+from tests.support.accuracy import relative_rms
 
 LONG_CONTEXT = 8000
 LOSSY = {"q8_0": {"kv_dtype": "q8_0"}, "rot4": {"kv_dtype": "rot4"}, "sparse 1,024": {"sparse": kvstore.Sparse(1024)}}

@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import backends
-from tests.emulated import runners
-from tests.simt import gpu
+from tests.backends.emulated import runners
+from tests.backends.simt import gpu
+from tests.support import backends
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -55,6 +55,13 @@ def backend(request):
 def default_backend():
     """The back end that users get here, for tests of policy and for those too large to repeat."""
     return backends.DEFAULT
+
+
+@pytest.fixture
+def real_gpu():
+    if backends.NO_GPU:
+        pytest.skip(f"needs a GPU: {backends.NO_GPU}")
+    return backends.GPU
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 // Retrieval summaries: their layout, and how they are made from stored keys.
 //
 // A summary starts with the number of keys it was made from. A reader that wants another number (after a
-// truncation, through a shorter fork, or for an earlier query) makes its own from the keys, so no summary is
+// truncation, through a shorter fork, or for an earlier query) goes back to the keys, so no summary is
 // ever stale.
 #pragma once
 
@@ -52,19 +52,46 @@ KVSTORE_INLINE constexpr int anchors_of(Selector selector, int requested) {
   return selector == Selector::kMinMax ? 2 : 1;
 }
 
-/// Sketches `count` keys from `first` on. `scratch` holds kHeaderTokens padded keys.
-KVSTORE_INLINE void make_sketch(const StoredHead& keys, int64_t first, int count, float* scratch, uint8_t* sketch) {
+/// A sketch's error grows with the mean of the channels' variances, whichever channels the query looks at. Where that
+/// is this many times their median, the sketch gets a count of 0, and its keys are scored exactly. About 2% of
+/// SmolLM2's and Granite's sketches do.
+constexpr float kMostVarianceRatio = 4.0f;
+
+/// One channel's variance over the `rows` from `first_row` on, times their number.
+KVSTORE_INLINE float spread_of(const float* channel, int stride, int first_row, int rows) {
+  float sum = 0.0f;
+  for (int row = first_row; row < rows; ++row) sum += channel[row * stride];
+  const float mean = sum / static_cast<float>(rows - first_row);
+  float spread = 0.0f;
+  for (int row = first_row; row < rows; ++row)
+    spread += (channel[row * stride] - mean) * (channel[row * stride] - mean);
+  return spread;
+}
+
+KVSTORE_INLINE bool has_wide_channels(const float* spreads, int channels) {
+  float total = 0.0f;
+  for (int c = 0; c < channels; ++c) total += spreads[c];
+  const float narrow = total / (kMostVarianceRatio * static_cast<float>(channels));
+  int count = 0;
+  for (int c = 0; c < channels; ++c) count += spreads[c] < narrow ? 1 : 0;
+  return 2 * count > channels;
+}
+
+/// Sketches kHeaderTokens keys from `first` on. `scratch` holds as many padded keys.
+KVSTORE_INLINE void make_sketch(const StoredHead& keys, int64_t first, float* scratch, uint8_t* sketch) {
   const SketchLayout layout{keys.pool.layout.padded_channels()};
   const int channels = layout.channels;
   float centre[kMaxHeadDim];
   int centred = 0;
+  for (int i = 0; i < kHeaderTokens; ++i) decode_row(keys, first + i, scratch + i * channels);
+  for (int c = 0; c < channels; ++c) centre[c] = spread_of(scratch + c, channels, first == 0 ? 1 : 0, kHeaderTokens);
+  const bool is_usable = !has_wide_channels(centre, keys.pool.channels);
   for (int c = 0; c < channels; ++c) centre[c] = 0.0f;
-  for (int i = 0; i < count; ++i) {
+  for (int i = 0; i < kHeaderTokens; ++i) {
     float* x = scratch + i * channels;
     if (is_rotated(keys.pool.format)) {
       decode_stored(keys, first + i, x);
     } else {
-      decode_row(keys, first + i, x);
       rotate(x, channels);
     }
     if (first + i == 0 || !is_finite(largest_magnitude(x, channels))) continue;  // key 0 is unlike the others
@@ -77,7 +104,7 @@ KVSTORE_INLINE void make_sketch(const StoredHead& keys, int64_t first, int count
     centre[c] = from_f16(stored);
   }
   for (int at = layout.scales(); at < layout.bytes(); ++at) sketch[at] = 0;
-  for (int i = 0; i < count; ++i) {
+  for (int i = 0; i < kHeaderTokens; ++i) {
     float energy[8] = {};
     float size[8] = {};
     for (int column = 0; column < channels / 8; ++column) {
@@ -98,7 +125,7 @@ KVSTORE_INLINE void make_sketch(const StoredHead& keys, int64_t first, int count
     // With this scale, signs times a query estimate the true product without bias.
     write_as(sketch + layout.scales() + 2 * i, to_bf16(size[0] == 0.0f ? 0.0f : energy[0] / size[0]));
   }
-  write_as<int32_t>(sketch, count);
+  write_as<int32_t>(sketch, is_usable ? kHeaderTokens : 0);
 }
 
 /// Importance [batch, keys, kv_heads] of one head's keys; keys beyond the tensor have none.
@@ -154,14 +181,14 @@ KVSTORE_INLINE void make_anchors(const Summaries& rule, const StoredHead& keys, 
   for (int c = 0; c < channels; ++c) anchors[c] /= static_cast<float>(range.size());
 }
 
-/// Brings the summary that starts at key `first` up to date, after a write into it. Unfinished sketches are left
-/// to readers, which rarely need them; so are `important` anchors, as importance is not the block's.
+/// Brings the summary that starts at key `first` up to date, after a write into it. An unfinished sketch is not
+/// made. `important` anchors are left to readers, as importance is not the block's.
 KVSTORE_INLINE void refresh_summary(const Summaries& summaries, const StoredHead& keys, int64_t first, int64_t length,
                                     float* scratch) {
   uint8_t* summary = summaries.of(keys, first);
   const int64_t count = lesser(summaries.keys_each(keys.paging.block_size), length - first);
   if (summaries.selector == Selector::kSketch && count == kHeaderTokens) {
-    make_sketch(keys, first, kHeaderTokens, scratch, summary);
+    make_sketch(keys, first, scratch, summary);
   } else if (summaries.selector == Selector::kSketch || summaries.selector == Selector::kImportant) {
     write_as<int32_t>(summary, 0);
   } else {

@@ -1,5 +1,5 @@
 // Everything that only a GPU has: thread indices, barriers, warp collectives, PTX and launches.
-// tests/simt/cuda/device.h stands in for this header on the host, so keep logic out of it.
+// tests/backends/simt/cuda/device.h stands in for this header on the host, so keep logic out of it.
 //
 // Grids and thread blocks have one dimension, a thread block is whole warps, and all 32 lanes join each collective.
 #pragma once

@@ -10,16 +10,22 @@ constexpr int kSummaryThreads = 128;
 /// A tile of keys, and two more rows for what is gathered from them.
 constexpr int summary_scratch_bytes(int padded_channels) { return (kTile + 2) * float_stride(padded_channels) * 4; }
 
-/// Sketches `count` keys from `first` on. It starts and ends with a barrier.
-KVSTORE_DEVICE void sketch_keys(const StoredHead& keys, int64_t first, int count, float* scratch, uint8_t* sketch) {
+/// Sketches kHeaderTokens keys from `first` on. It starts and ends with a barrier.
+KVSTORE_DEVICE void sketch_keys(const StoredHead& keys, int64_t first, float* scratch, uint8_t* sketch) {
   const SketchLayout layout{keys.pool.layout.padded_channels()};
   const int channels = layout.channels;
   const int stride = float_stride(channels);
   float* centre = scratch + kTile * stride;
   float* counted = centre + stride;  // 1 for each key that takes part in the centre
   sync_threads();
-  decode_tile(keys, lane_index() < count ? first + lane_index() : -1, count, Basis::kRotated, scratch);
-  for (int row = warp_index(); row < count; row += warp_count()) {
+  decode_tile(keys, first + lane_index(), kHeaderTokens, Basis::kPlain, scratch);
+  sync_threads();
+  for (int c = thread_index(); c < channels; c += thread_count())
+    centre[c] = spread_of(scratch + c, stride, first == 0 ? 1 : 0, kHeaderTokens);
+  sync_threads();
+  if (thread_index() == 0) store<int32_t>(sketch, has_wide_channels(centre, keys.pool.channels) ? 0 : kHeaderTokens);
+  decode_tile(keys, first + lane_index(), kHeaderTokens, Basis::kRotated, scratch);
+  for (int row = warp_index(); row < kHeaderTokens; row += warp_count()) {
     const bool finite = is_finite(largest_of_row(scratch + row * stride, channels));
     if (lane_index() == 0) counted[row] = finite && first + row != 0 ? 1.0f : 0.0f;
   }
@@ -27,7 +33,7 @@ KVSTORE_DEVICE void sketch_keys(const StoredHead& keys, int64_t first, int count
   for (int c = thread_index(); c < channels; c += thread_count()) {
     float sum = 0.0f;
     float rows = 0.0f;
-    for (int row = 0; row < count; ++row) {
+    for (int row = 0; row < kHeaderTokens; ++row) {
       if (counted[row] != 0.0f) sum += scratch[row * stride + c];
       rows += counted[row];
     }
@@ -42,7 +48,7 @@ KVSTORE_DEVICE void sketch_keys(const StoredHead& keys, int64_t first, int count
     float energy = 0.0f;
     float size = 0.0f;
     for (int c = bit; c < channels; c += 8) {
-      const float x = row < count ? scratch[row * stride + c] - centre[c] : 0.0f;
+      const float x = scratch[row * stride + c] - centre[c];
       energy += x * x;
       size += magnitude(x);
       const uint32_t signs = ballot(x > 0.0f) >> (lane_index() - bit);
@@ -56,7 +62,6 @@ KVSTORE_DEVICE void sketch_keys(const StoredHead& keys, int64_t first, int count
     }
     if (bit == 0) store(sketch + layout.scales() + 2 * row, to_bf16(all_size == 0.0f ? 0.0f : all_energy / all_size));
   }
-  if (thread_index() == 0) store<int32_t>(sketch, count);
   sync_threads();
 }
 
@@ -145,7 +150,7 @@ KVSTORE_DEVICE void renew_summary(const Summaries& summaries, const StoredHead& 
   auto count =
       static_cast<int>(lesser(summaries.keys_each(keys.paging.block_size), keys.paging.lengths(keys.seq) - first));
   if (summaries.selector == Selector::kSketch && count == kHeaderTokens)
-    return sketch_keys(keys, first, count, scratch, summary);
+    return sketch_keys(keys, first, scratch, summary);
   if (summaries.selector == Selector::kSketch || summaries.selector == Selector::kImportant) {
     count = 0;
   } else {

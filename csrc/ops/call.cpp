@@ -5,6 +5,14 @@
 namespace kvstore::ops {
 namespace {
 
+Value parse_default(Kind kind, const std::string& text) {
+  if (text.empty() || text == "None") return {};
+  if (kind == Kind::kBool) return text == "True";
+  if (kind == Kind::kFloat) return std::stod(text);
+  if (kind == Kind::kString) return text.substr(1, text.size() - 2);
+  return int64_t{std::stoi(text)};
+}
+
 /// Reads a declaration such as `Tensor(a!)? pool=None`.
 Parameter parse_parameter(std::string_view text) {
   const size_t space = text.find(' ');
@@ -15,7 +23,9 @@ Parameter parse_parameter(std::string_view text) {
   if (type.starts_with("float")) kind = Kind::kFloat;
   if (type.starts_with("bool")) kind = Kind::kBool;
   if (type.starts_with("str")) kind = Kind::kString;
-  return {std::string(rest.substr(0, rest.find('='))), kind, type.ends_with('?')};
+  const std::string_view name = rest.substr(0, rest.find('='));
+  const std::string fallback(rest.substr(name.size() + (name.size() < rest.size() ? 1 : 0)));
+  return {std::string(name), kind, type.ends_with('?'), parse_default(kind, fallback)};
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ struct Parameter {
   std::string name;
   Kind kind;
   bool optional;
+  Value fallback;  // the default, where the schema has one
 };
 
 /// Whoever makes a call fills `values` and supplies the memory for its results.
@@ -53,11 +54,11 @@ class Call {
     return std::get<T>(values[index_of(name)]);
   }
 
+  size_t index_of(std::string_view name) const;
+
   std::vector<Value> values;  // one for each parameter
 
  private:
-  size_t index_of(std::string_view name) const;
-
   std::span<const Parameter> parameters_;
   mutable size_t last_found_ = 0;  // arguments are read nearly in order
 };
@@ -73,7 +74,7 @@ struct Operator {
   void (*run)(Call&, const Kernels&);
 };
 
-constexpr size_t kOperatorCount = 8;
+constexpr size_t kOperatorCount = 9;
 std::span<const Operator, kOperatorCount> operators();
 
 }  // namespace kvstore::ops

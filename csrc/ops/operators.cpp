@@ -1,4 +1,6 @@
 // The operators: schemas, and the step from arguments to a kernel. docs/api.md explains the arguments.
+#include <algorithm>
+
 #include "ops/arguments.h"
 
 namespace kvstore::ops {
@@ -176,6 +178,58 @@ void merge(Call& call, const Kernels& kernels) {
   kernels.merge(params);
 }
 
+/// Runs one operator as a part of another, whose arguments it takes by name. The rest keep their defaults.
+class Part {
+ public:
+  Part(std::string_view name, std::string_view whole) : op_(named(name)) {
+    const std::vector<Parameter>& given = named(whole).parameters;
+    for (const Parameter& parameter : op_.parameters) {
+      const auto found = std::ranges::find(given, parameter.name, &Parameter::name);
+      sources_.push_back(found == given.end() ? -1 : found - given.begin());
+    }
+  }
+
+  /// Each result gets a dimension of 1 after its first.
+  void run(Call& whole, const Kernels& kernels) const {
+    OneSlot call(op_, whole);
+    for (size_t i = 0; i < sources_.size(); ++i)
+      call.values[i] = sources_[i] < 0 ? op_.parameters[i].fallback : whole.values[sources_[i]];
+    op_.run(call, kernels);
+  }
+
+ private:
+  static const Operator& named(std::string_view name) { return *std::ranges::find(operators(), name, &Operator::name); }
+
+  struct OneSlot final : Call {
+    OneSlot(const Operator& op, Call& outer) : Call(op.parameters), whole(outer) {}
+    uint8_t* allocate(Dtype dtype, std::span<const int64_t> shape) override {
+      const int64_t wider[] = {shape[0], 1, shape[1], shape.back()};
+      return whole.allocate(dtype, {wider, shape.size() + 1});
+    }
+    Call& whole;
+  };
+
+  const Operator& op_;
+  std::vector<int64_t> sources_;
+};
+
+/// `update` and `attend` for one token of each sequence, on tensors as a model has them. Between a model's matrix
+/// products the CPU's caches are cold, and each call through torch then costs more than a short sequence's attention.
+void decode(Call& call, const Kernels& kernels) {
+  static const Part stores("update", "_decode");
+  static const Part attends("attend", "_decode");
+  for (const char* name : {"q", "k", "v"}) {
+    const std::array<Extent, 4> shape = {{{"batch"}, {"heads"}, {"slots", 1}, {"head size"}}};
+    if (shaped_tensor(call, name, shape) == nullptr) continue;
+    auto& tensor = std::get<Tensor>(call.values[call.index_of(name)]);
+    tensor.dims = 3;
+    tensor.size[2] = tensor.size[3];
+    tensor.stride[2] = tensor.stride[3];
+  }
+  stores.run(call, kernels);
+  attends.run(call, kernels);
+}
+
 }  // namespace
 
 std::span<const Operator, kOperatorCount> operators() {
@@ -229,6 +283,11 @@ std::span<const Operator, kOperatorCount> operators() {
        "k_format, int head_dim, " +
            released + ") -> ()",
        summarize},
+      {"_decode",
+       "(Tensor q, Tensor k, Tensor? v, Tensor(a!) k_pool, Tensor(b!)? v_pool, " + step +
+           "str k_format, str v_format, int v_head_dim, float scale, " + released +
+           ", int window=0) -> (Tensor, Tensor)",
+       decode},
   }};
   return all;
 }

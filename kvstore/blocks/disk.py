@@ -23,6 +23,7 @@ from .step import Step
 # The kernel writes back whole folios, and needs room for all of one as soon as a byte of it is written.
 CLAIM_BYTES = HUGE_PAGE_BYTES
 SPARE_SHARE = 8  # a file that grows claims one part in this many more than it needs, so that it grows seldom
+ADDRESS_SHARE = 4  # under a limit on addresses, a file without a cap maps one part in this many of those left
 # Asking for a page costs a few percent of waiting for it, so it pays once about one key in this many needs the disk.
 COLD_SHARE = 16
 
@@ -51,15 +52,22 @@ class FileMemory:
             room_bytes = min(room_bytes, limit - len(block_bytes) * CLAIM_BYTES)
         self._reserved = max_blocks or max(room_bytes // sum(block_bytes), 1)
         while True:
-            self._starts = [0, *accumulate(_whole_claims(size * self._reserved) for size in block_bytes)]
             try:
-                os.ftruncate(self._descriptor, self._starts[-1])
-                self._map = mmap.mmap(self._descriptor, self._starts[-1])
+                self._map_file(self._reserved)
                 break
             except (OSError, OverflowError) as error:  # a limit on a file's size or on addresses
                 if max_blocks is not None or self._reserved == 1:
                     raise CacheFullError(f"cannot map {self._starts[-1]} bytes in {directory}: {error}") from error
                 self._reserved //= 2
+        if max_blocks is None and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            self._map.close()  # it may have taken nearly all the addresses that the process has left
+            self._map_file(max(self._reserved // ADDRESS_SHARE, 1))
+
+    def _map_file(self, blocks: int) -> None:
+        self._reserved = blocks
+        self._starts = [0, *accumulate(_whole_claims(size * blocks) for size in self._block_bytes)]
+        os.ftruncate(self._descriptor, self._starts[-1])
+        self._map = mmap.mmap(self._descriptor, self._starts[-1])
 
     def resize(self, wanted: int, needed: int) -> list[torch.Tensor]:
         usage = shutil.disk_usage(self._directory)

@@ -67,7 +67,9 @@ class _Region:
         self.cuts |= {*old.cuts, stop := old.used_bytes + -old.used_bytes % mmap.PAGESIZE}
         for start, end in pairwise(sorted(cut for cut in self.cuts if cut <= stop)):
             if not _move_pages(old.address + old.start + start, self.address + self.start + start, end - start):
-                self.map[self.start + start : self.start + end] = memoryview(old.map)[old.start + start :][: end - start]
+                self.map[self.start + start : self.start + end] = memoryview(old.map)[old.start + start :][
+                    : end - start
+                ]
 
     def use(self, size_bytes: int) -> torch.Tensor:
         """Return the first `size_bytes`, with a storage of their own."""

@@ -18,6 +18,7 @@ FIRST_BLOCKS = 64  # of a pool that grows
 # Free blocks keep their pages up to this size, or an eighth of those in use. Beams and windows take them again at once.
 IDLE_BYTES = 16 << 20
 
+_DECODE = torch.ops.kvstore._decode.default
 # Added to queries so that a backward pass reaches attention, and raises, when only keys or values want a gradient.
 with torch.inference_mode(False):
     _GRADIENT_PROBE = torch.zeros((), requires_grad=True, device="cpu")
@@ -132,6 +133,18 @@ class Pool:
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
         attend = torch.ops.kvstore.attend.default
         return call(attend, q, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, **arguments)
+
+    def decode(
+        self, layer: int, step: Step, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, scale: float
+    ) -> torch.Tensor:
+        """`write` and `attend` in one call, for one token of each sequence, with no option but the step's window.
+
+        Tensors are a model's, and want no gradient: [batch, heads, 1, dim] in, and [batch, 1, heads, dim] out.
+        """
+        geometry, (k_pool, v_pool, _) = self.geometry, self.storage[layer]
+        paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
+        window = () if step.window is None else (step.released_blocks, step.sink_blocks, step.window)
+        return _DECODE(q, k, v, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, scale, *window)[0]
 
     def read(self, layer: int, step: Step, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the float32 keys and values of the step's first sequence."""

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import sys
 import time
 from collections import defaultdict
@@ -18,6 +19,7 @@ from kvstore.hf.model.layout import patch_of
 from kvstore.hf.patch import patch
 
 _CONTENT = "\x00prompt\x00"  # marks the place of the user's text in a chat template
+_LEAST_OVERLAP = 32  # characters
 
 
 class TimedStreamer(transformers.TextStreamer):
@@ -67,6 +69,14 @@ def _reading_files(failure: str) -> Iterator[None]:
         raise ValueError(f"{failure}: {f'it lacks {reason}' if isinstance(error, KeyError) else reason}") from error
 
 
+def _loader(config: Any) -> Any:
+    """A model that also takes images is loaded whole, unless transformers has a class for its text alone."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if takes_images else None
+
+
 def _load_config(name: str) -> Any:
     if os.path.exists(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise ValueError(f"{name} is not a model: it must be a folder with a config.json")
@@ -74,7 +84,7 @@ def _load_config(name: str) -> Any:
         raise ValueError(f"the model folder {name} does not exist")
     with _reading_files(f"cannot load the model {name!r}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if config.is_encoder_decoder or _loader(config) is None:
         raise ValueError(f"{name} is a {config.model_type} model, but this command runs decoder-only language models")
     return config
 
@@ -90,6 +100,13 @@ def _device(name: str | None) -> torch.device:
     ):
         raise ValueError(f"--device is {name!r}, but kvstore has no such device here")
     return device
+
+
+def _repeats(saved: str, text: str) -> bool:
+    """Whether `text` starts with what `saved` ends in, and that is more than a chance overlap."""
+    saved, text = saved.rstrip(), text.lstrip()
+    starts = (found.start() for found in re.finditer(re.escape(text[:_LEAST_OVERLAP]), saved))
+    return any(len(saved) - start >= _LEAST_OVERLAP and text.startswith(saved[start:]) for start in starts)
 
 
 def _split_prompt(tokenizer: Any, text: str, raw: bool, saved: list[int]) -> tuple[list[int], list[int]]:
@@ -110,6 +127,11 @@ def _split_prompt(tokenizer: Any, text: str, raw: bool, saved: list[int]) -> tup
     body = encode(head + text, first=True)
     # The saved text's last token may have merged with what now follows it.
     if saved and (len(saved) < 2 or body[: len(saved) - 1] != saved[:-1] or len(body) < len(saved)):
+        if _repeats(tokenizer.decode(saved), tokenizer.decode(encode(text))):
+            raise ValueError(
+                "the prompt starts with the saved text, but --load-cache was saved after another start: the chat"
+                " template has changed (some print the date), or only one run had --raw. Give the question alone"
+            )
         body = saved + encode("\n\n" + text)
     return body, encode(tail)
 
@@ -131,12 +153,12 @@ def _room_for_answer(config: Any, prompt_tokens: int, arguments: argparse.Namesp
     return int(min(arguments.max_new_tokens, limit - prompt_tokens))
 
 
-def _load_model(arguments: argparse.Namespace, meter: _RecallMeter) -> Any:
+def _load_model(config: Any, arguments: argparse.Namespace, meter: _RecallMeter) -> Any:
     budget, window = arguments.sparse_budget, arguments.stream_window
     sparse = None if budget is None else kvstore.Sparse(budget)
     device = _device(arguments.device)
     with _reading_files(failure := f"cannot load the weights of {arguments.model}"):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = _loader(config).from_pretrained(
             arguments.model, dtype=arguments.dtype, trust_remote_code=False, output_loading_info=True
         )
     model, report = loaded
@@ -166,7 +188,7 @@ def answer(arguments: argparse.Namespace, text: str) -> None:
         raise ValueError(f"the tokenizer of {arguments.model} made no tokens of the prompt: are its files there?")
     room = _room_for_answer(config, len(body + ending), arguments)
     meter = _RecallMeter()
-    model = _load_model(arguments, meter)
+    model = _load_model(config, arguments, meter)
     if arguments.load_cache is None:
         cache = PagedCache(model)
     else:

@@ -1,17 +1,21 @@
 """Named tensors as one checked, atomically replaced safetensors file."""
 
 import contextlib
+import errno
 import fcntl
 import glob
 import json
+import mmap
 import os
 import re
 import shutil
 import stat
 import tempfile
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,6 +27,8 @@ VERSIONS = (1, 2)  # a file has the lowest that holds its contents
 # The only safetensors metadata entry. Several would be written in a random order, and equal caches would differ.
 _ENTRY = "kvstore"
 _STAGING_SUFFIX = ".partial"
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "U8": torch.uint8}
 
 FilePath = str | os.PathLike[str]
 Tensors = Mapping[str, torch.Tensor]
@@ -54,20 +60,25 @@ def write_file(
         _sync(staged)
         staged.chmod(mode)
         staged.replace(target)
-    _sync(target.parent)
+    with contextlib.suppress(OSError):  # some file systems cannot sync a directory, and the file is in place
+        _sync(target.parent)
 
 
 def read_file(path: FilePath) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Return a file's tensors, which are mapped and not copied, and its metadata."""
+    """Return a file's tensors, which are mapped and must not be written, and its metadata."""
     source = checked_path("path", path)
     _require_regular(source)
-    source.open("rb").close()  # safetensors reports every failure to open as a missing file
-    try:
-        with safe_open(source, "pt") as file:  # checks every size in the header against the file's
-            entry = json.loads((file.metadata() or {}).get(_ENTRY, "{}"))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    except (SafetensorError, ValueError, TypeError, RuntimeError) as error:
-        raise CorruptFileError(f"{source} is damaged, or is not a saved cache: {error}") from error
+    with source.open("rb") as file:  # safetensors reports every failure to open as a missing file
+        try:
+            with safe_open(source, "numpy") as checked:  # checks every size in the header against the file's
+                entry = json.loads((checked.metadata() or {}).get(_ENTRY, "{}"))
+            tensors = _mapped_tensors(file)
+        except (OSError, MemoryError) as error:
+            if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+                raise
+            raise MemoryError(f"{source} cannot be mapped: the process has too few addresses left") from error
+        except (SafetensorError, ValueError, TypeError, KeyError, RuntimeError) as error:
+            raise CorruptFileError(f"{source} is damaged, or is not a saved cache: {error}") from error
     if not isinstance(entry, dict) or "version" not in entry:
         raise CorruptFileError(f"{source} is a safetensors file, but not a saved cache")
     if entry["version"] not in VERSIONS:
@@ -78,6 +89,20 @@ def read_file(path: FilePath) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     if not isinstance(metadata, dict) or entry.get("checksum") != _checksum(tensors, metadata):
         raise CorruptFileError(f"{source} is damaged: its contents do not match its checksum")
     return tensors, metadata
+
+
+def _mapped_tensors(file: BinaryIO) -> dict[str, torch.Tensor]:
+    """safetensors' own are writable, so the system refuses them for a file that is larger than its memory."""
+    whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = 8 + int.from_bytes(whole[:8], "little")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        data = torch.frombuffer(whole, dtype=torch.uint8)[start:]
+    return {
+        name: data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+        for name, entry in json.loads(whole[8:start]).items()
+        if name != "__metadata__"
+    }
 
 
 def expect_tensor(tensors: Tensors, name: str, dtype: torch.dtype, shape: tuple[int | None, ...]) -> torch.Tensor:

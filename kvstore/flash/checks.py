@@ -10,18 +10,26 @@ from torch import Tensor
 from ..native.formats import FLOAT_DTYPES, LARGEST_FLOAT32, LARGEST_HEAD_DIM
 
 
+class ArgumentError(ValueError, RuntimeError):
+    """flash-attn raises RuntimeError, so code that was written for it catches that."""
+
+
+class ArgumentTypeError(TypeError, RuntimeError):
+    pass
+
+
 def _shape(
     name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...], sizes: dict[str, int | None]
 ) -> torch.Size:
     if not isinstance(x, Tensor):
-        raise TypeError(f"{name} is {type(x).__name__}, but must be a tensor")
+        raise ArgumentTypeError(f"{name} is {type(x).__name__}, but must be a tensor")
     if x.dtype not in dtypes:
-        raise TypeError(f"{name} is {x.dtype}, but must be {' or '.join(map(str, dtypes))}")
+        raise ArgumentTypeError(f"{name} is {x.dtype}, but must be {' or '.join(map(str, dtypes))}")
     if x.device != q.device:
-        raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
+        raise ArgumentError(f"{name} is on {x.device}, but q is on {q.device}")
     if x.ndim != len(sizes) or any(n is not None and n != x.shape[dim] for dim, n in enumerate(sizes.values())):
         wanted = ", ".join(label if n is None else f"{label} = {n}" for label, n in sizes.items())
-        raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{wanted}]")
+        raise ArgumentError(f"{name} has shape {list(x.shape)}, but must be [{wanted}]")
     return x.shape
 
 
@@ -38,10 +46,10 @@ def caches(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str, **leading:
     *rows, kv_heads, dim = floats(k_name, k, q, **leading, kv_heads=None, dim=q.shape[-1])
     v_dim = floats(v_name, v, q, **dict(zip(leading, rows, strict=True)), kv_heads=kv_heads, dim=None)[-1]
     if kv_heads == 0 or q.shape[-2] == 0 or q.shape[-2] % kv_heads != 0:
-        raise ValueError(f"q has {q.shape[-2]} heads, but must have a multiple of the {kv_heads} of {k_name}")
+        raise ArgumentError(f"q has {q.shape[-2]} heads, but must have a multiple of the {kv_heads} of {k_name}")
     for name, size in ((k_name, dim), (v_name, v_dim)):
         if not 1 <= size <= LARGEST_HEAD_DIM:
-            raise ValueError(f"{name} has head size {size}, but it must be from 1 to {LARGEST_HEAD_DIM}")
+            raise ArgumentError(f"{name} has head size {size}, but it must be from 1 to {LARGEST_HEAD_DIM}")
 
 
 def new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor) -> int:
@@ -53,20 +61,20 @@ def new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor
 
 def rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor]:
     if cos is None or sin is None:
-        raise ValueError("rotary_cos and rotary_sin must be given together")
+        raise ArgumentError("rotary_cos and rotary_sin must be given together")
     slots, pairs = floats("rotary_cos", cos, q, slots=None, pairs=None)
     floats("rotary_sin", sin, q, slots=slots, pairs=pairs)
     if 2 * pairs > q.shape[-1]:
-        raise ValueError(f"rotary_cos turns {2 * pairs} channels, but q has only {q.shape[-1]}")
+        raise ArgumentError(f"rotary_cos turns {2 * pairs} channels, but q has only {q.shape[-1]}")
     return cos, sin
 
 
 def modifiers(q: Tensor, batch: int, scale: float | None, softcap: float, slopes: Tensor | None) -> Tensor | None:
     """Return the ALiBi slopes as the operator takes them."""
     if scale is not None and not abs(scale) <= LARGEST_FLOAT32:
-        raise ValueError(f"softmax_scale is {scale}, but must be finite in float32")
+        raise ArgumentError(f"softmax_scale is {scale}, but must be finite in float32")
     if not 0 <= softcap <= LARGEST_FLOAT32:
-        raise ValueError(f"softcap is {softcap}, but must be finite and not negative")
+        raise ArgumentError(f"softcap is {softcap}, but must be finite and not negative")
     if slopes is None:
         return None
     rows = {"batch": batch} if isinstance(slopes, Tensor) and slopes.ndim > 1 else {}
@@ -86,5 +94,5 @@ def bounded(name: str, values: Tensor, most: Tensor | int, lengths: Tensor) -> T
     if wrong.any():
         row = int(wrong.nonzero()[0])
         limit = int(most[row]) if isinstance(most, Tensor) else most
-        raise ValueError(f"{name} is {int(values[row])} for sequence {row}, but must be from 0 to {limit}")
+        raise ArgumentError(f"{name} is {int(values[row])} for sequence {row}, but must be from 0 to {limit}")
     return lengths

@@ -13,7 +13,7 @@ from ..native.backends import vet
 from ..native.operators import call
 from . import checks
 
-_UNPAGED_NOTE = "without paging, a block is one row of k_cache, and cache_batch_idx takes the place of block_table"
+_UNPAGED_NOTE = "without paging, a block is one row of the keys, and any cache_batch_idx takes the place of block_table"
 
 
 def flash_attn_with_kvcache(
@@ -64,11 +64,11 @@ def flash_attn_with_kvcache(
 
     if k is not None or v is not None:
         if k is None or v is None or cache_seqlens is None:
-            raise ValueError("k, v and cache_seqlens must all be given to append tokens")
+            raise checks.ArgumentError("k, v and cache_seqlens must all be given to append tokens")
         first_new, lengths = lengths, lengths + checks.new_tokens(q, k_cache, v_cache, k, v)
     if rotary_cos is not None or rotary_sin is not None:
         if k is None:
-            raise ValueError("rotary_cos and rotary_sin need k and v")
+            raise checks.ArgumentError("rotary_cos and rotary_sin need k and v")
         cos, sin = checks.rotary_tables(q, rotary_cos, rotary_sin)
         # Queries that are neither causal nor windowed all stand at the first new slot.
         stride = 1 if causal else min(1, window + lookahead + 1)
@@ -99,9 +99,7 @@ def flash_attn_with_kvcache(
             alibi_slopes=slopes,
         )
     except ValueError as error:
-        if block_table is None and "block_table" in str(error):
-            raise ValueError(f"{error} ({_UNPAGED_NOTE})") from None
-        raise
+        raise _refused(error, table.shape[1], k_cache.shape[1], block_table is not None) from None
     out = out.view(batch, queries, heads, v_cache.shape[-1])
     return (out, _flash_lse(lse.view(batch, queries, heads))) if return_softmax_lse else out
 
@@ -138,7 +136,7 @@ def flash_attn_varlen_func(
         as flash-attn gives without dropout.
     """
     if dropout_p != 0:
-        raise ValueError(f"dropout_p is {dropout_p}, but must be 0: kvstore is for inference only")
+        raise checks.ArgumentError(f"dropout_p is {dropout_p}, but must be 0: kvstore is for inference only")
     checks.floats("q", q, q, tokens=None, heads=None, dim=None)
     (starts,) = checks.ints("cu_seqlens_q", cu_seqlens_q, q, starts=None)
     checks.ints("cu_seqlens_k", cu_seqlens_k, q, starts=starts)
@@ -158,29 +156,39 @@ def flash_attn_varlen_func(
         k, v = (x[None] if len(x) else x.new_zeros(1, 1, *x.shape[1:]) for x in (k, v))
         block_table = lengths.new_zeros(starts - 1, 1)
 
-    out, lse = call(
-        torch.ops.kvstore.attend.default,
-        q,
-        k,
-        v,
-        block_table,
-        lengths,
-        cu_seqlens_q,
-        causal=bool(causal),
-        window=window,
-        lookahead=lookahead,
-        first_keys=first_keys,
-        scale=softmax_scale,
-        softcap=softcap,
-        alibi_slopes=slopes,
-    )
+    try:
+        out, lse = call(
+            torch.ops.kvstore.attend.default,
+            q,
+            k,
+            v,
+            block_table,
+            lengths,
+            cu_seqlens_q,
+            causal=bool(causal),
+            window=window,
+            lookahead=lookahead,
+            first_keys=first_keys,
+            scale=softmax_scale,
+            softcap=softcap,
+            alibi_slopes=slopes,
+        )
+    except ValueError as error:
+        raise _refused(error, block_table.shape[1], k.shape[1], first_keys is None) from None
     return (out, _flash_lse(lse), q.new_empty(0)) if return_attn_probs else out
+
+
+def _refused(error: ValueError, pages: int, page_slots: int, paged: bool) -> checks.ArgumentError:
+    """An operator's error, with what its names stand for in this call."""
+    if paged:
+        return checks.ArgumentError(f"{error} (a row of block_table has {pages} pages of {page_slots} slots)")
+    return checks.ArgumentError(f"{error} ({_UNPAGED_NOTE})")
 
 
 def _reach(window_size: Sequence[int] | Tensor) -> tuple[int, int]:
     """The operator's `window`, which counts the query and is 0 for none, and its `lookahead`."""
     if len(window_size) != 2:
-        raise ValueError(f"window_size is {window_size}, but must be (left, right)")
+        raise checks.ArgumentError(f"window_size is {window_size}, but must be (left, right)")
     left, right = (max(-1, min(int(side), LONGEST_SEQUENCE - 1)) for side in window_size)
     return left + 1, right
 
@@ -188,7 +196,7 @@ def _reach(window_size: Sequence[int] | Tensor) -> tuple[int, int]:
 def _table(q: Tensor, block_table: Tensor | None, rows: Tensor | None, leftpad: Tensor | None) -> Tensor:
     if block_table is not None:
         if rows is not None or leftpad is not None:
-            raise ValueError("block_table cannot be combined with cache_batch_idx or cache_leftpad")
+            raise checks.ArgumentError("block_table cannot be combined with cache_batch_idx or cache_leftpad")
         checks.ints("block_table", block_table, q, batch=len(q), pages=None)
         return block_table
     if leftpad is not None:
@@ -205,7 +213,9 @@ def _lengths(q: Tensor, cache_seqlens: int | Tensor | None, capacity: int) -> Te
         return cache_seqlens
     length = capacity if cache_seqlens is None else cache_seqlens
     if not 0 <= length <= capacity:
-        raise ValueError(f"cache_seqlens is {length}, but must be from 0 to the {capacity} slots of a sequence")
+        raise checks.ArgumentError(
+            f"cache_seqlens is {length}, but must be from 0 to the {capacity} slots of a sequence"
+        )
     return q.new_full((len(q),), length, dtype=torch.int32)
 
 

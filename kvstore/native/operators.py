@@ -99,6 +99,12 @@ def _attend(q: Tensor, v_pool: Tensor | None, v_head_dim: int, **_: Any) -> tupl
     return q.new_empty((*q.shape[:2], _channels(v_pool, v_head_dim))), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
+@_fake("_decode")
+def _decode(q: Tensor, v_head_dim: int, **_: Any) -> tuple[Tensor, Tensor]:
+    shape = q.shape[0], 1, q.shape[1]
+    return q.new_empty((*shape, v_head_dim)), q.new_empty(shape, dtype=torch.float32)
+
+
 @_fake("select")
 def _select(q: Tensor, lists: int, width: int, **_: Any) -> Tensor:
     return q.new_empty((q.shape[0], lists, width), dtype=torch.int32)

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, DistributedConfig
 import kvstore
 from kvstore.hf.model.layout import patch_of
 from tests.hf.models import assert_same_run, build, left_padded, patched, run, stock, tokens
-from tests.processes import Processes, example_output
-from tests.test_cli import save_model
+from tests.hf.test_cli import save_model
+from tests.support.processes import Processes, example_output
 
 SPARSE = kvstore.Sparse(48, sink_tokens=4, local_tokens=8, dense_layers=1)
 

@@ -60,7 +60,7 @@ class Scorer {
       for (int c = 0; c < channels_; c += kLanes) store(query + c, load(queries.row(r) + c) * params.scoring.scale);
       if (is_rotated(pool_.format) && !params.scoring.rope_cos) rotate(query, channels_);
     }
-    if (is_quantized(pool_.format) && !precise) {
+    if (is_quantized(pool_.format) && !precise && fits_16_bits()) {
       integers_.emplace(pool_, prepared_.data(), rows_);
       return;
     }
@@ -106,6 +106,19 @@ class Scorer {
   }
 
  private:
+  /// False if a query has a channel so large that most of its others would keep 5 bits or fewer beside it.
+  bool fits_16_bits() const {
+    constexpr float kMostRatio = 1024.0f;
+    for (int r = 0; r < rows_; ++r) {
+      const float* query = queries_.row(r);
+      const float least = largest_magnitude(query, channels_) / kMostRatio;
+      int balance = 0;
+      for (int c = 0; c < channels_; ++c) balance += query[c] == 0.0f ? 0 : magnitude(query[c]) < least ? -1 : 1;
+      if (balance < 0) return false;
+    }
+    return true;
+  }
+
   void lay_out_for_dot() {
     const bool paired = !decoded_ && pool_.format == Format::kBf16;
     Buffer<float> laid_out(kDecodeRows * channels_);

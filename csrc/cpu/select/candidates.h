@@ -62,6 +62,7 @@ class Scan {
     std::vector<std::vector<float>> best(queries_.rows);
     const Buffer<float> scores(scratch_size());
     Passes passes(queries_);
+    std::optional<Scorer> exact;
     Lookahead ahead;
     for (int64_t first = span.begin + every / 2 * kTile; first < span.end; first += every * kTile) {
       ahead.clear();
@@ -69,7 +70,7 @@ class Scan {
       ahead.seal();
       ahead.finish();
       auto idle = ahead.pace<SketchScorer::kPacedLines>(0.0f, 1);
-      const uint64_t open = score_tile(first, passes, scores.data(), idle);
+      const uint64_t open = score_tile(first, passes, scores.data(), idle, exact);
       for (int row = 0; row < queries_.rows && open != 0; ++row) {
         for (uint64_t keys = open & above_threshold(row, scores.data()); keys != 0; keys &= keys - 1) {
           best[row].push_back(scores[row * kTile + __builtin_ctzll(keys)]);
@@ -115,10 +116,11 @@ class Scan {
   }
 
   /// Returns the tile's open keys. Only their scores mean anything.
-  KVSTORE_INLINE uint64_t score_tile(int64_t first, Passes& passes, float* scores, SketchScorer::Fetcher& pacer) const {
+  KVSTORE_INLINE uint64_t score_tile(int64_t first, Passes& passes, float* scores, SketchScorer::Fetcher& pacer,
+                                     std::optional<Scorer>& exact) const {
     const uint64_t open = open_.word(first);
     if (open == 0) return 0;
-    sketches_->score(first, open, scores, pacer);
+    sketches_->score(first, open, scores, pacer, exact);
     if (passes.modifies()) {
       KeyTile tile;
       tile.set_range(first, static_cast<int>(lesser<int64_t>(kTile, limit_ - first)));
@@ -137,6 +139,7 @@ class Scan {
 
   void scan_keys(KeyRange keys, Found* found, float* scores, Lookahead& ahead) const {
     Passes passes(queries_);
+    std::optional<Scorer> exact;
     auto pacer = ahead.pace<SketchScorer::kPacedLines>(1.0f, kRunTokens / kTile * sketches_->pacer_steps());
     const int rows = queries_.rows;
     for (int row = 0; row < rows; ++row) found[row].candidates.make_room(kRunTokens + kTakenBlindly);
@@ -147,7 +150,7 @@ class Scan {
       for (const Hit& hit : std::span(hits, std::exchange(count, 0))) keep(hit, found[hit.row].candidates);
     };
     for (int64_t first = keys.begin; first < keys.end; first += kTile, scores += rows * kTile) {
-      const uint64_t open = score_tile(first, passes, scores, pacer);
+      const uint64_t open = score_tile(first, passes, scores, pacer, exact);
       for (int row = 0; row < rows && open != 0; ++row) {
         const uint64_t above = open & above_threshold(row, scores);
         hits[count] = {above, scores + row * kTile, static_cast<int32_t>(first), row};

@@ -1,7 +1,7 @@
 // Estimates scores from sketches. Four signs at a time index a table of the query's signed sums, in registers.
 #pragma once
 
-#include "cpu/attend/queries.h"
+#include "cpu/attend/scores.h"
 #include "cpu/simd/products.h"
 
 namespace kvstore::cpu {
@@ -15,7 +15,8 @@ class SketchScorer {
 
   /// Only keys before `limit` are looked at.
   SketchScorer(const Queries& queries, const Summaries& summaries, int64_t limit)
-      : summaries_(summaries),
+      : queries_(queries),
+        summaries_(summaries),
         stored_(queries.stored(queries.params.k_pool)),
         layout_{queries.channels},
         rows_(queries.rows),
@@ -32,8 +33,8 @@ class SketchScorer {
   }
 
   /// Fills `scores` [rows, kTile] for the keys from `first`, a multiple of kTile, on. Passes over a sketch
-  /// with no key among the bits of `wanted`.
-  void score(int64_t first, uint64_t wanted, float* scores, Fetcher& pacer) const {
+  /// with no key among the bits of `wanted`. `exact` is one thread's, and made here if keys have no sketch.
+  void score(int64_t first, uint64_t wanted, float* scores, Fetcher& pacer, std::optional<Scorer>& exact) const {
     if constexpr (kScoresPairs) {
       if (first + kTile <= limit_ && static_cast<uint32_t>(wanted) != 0 && wanted >> kHeaderTokens != 0) {
         const Sketches<2> pair = {summaries_.of(stored_, first), summaries_.of(stored_, first + kHeaderTokens)};
@@ -46,7 +47,7 @@ class SketchScorer {
       const auto count = static_cast<int>(lesser<int64_t>(kHeaderTokens, limit_ - key));
       const uint8_t* sketch = summaries_.of(stored_, key);
       if (count < kHeaderTokens || read_as<int32_t>(sketch) != count) {
-        score_afresh(key, count, scores + key - first, pacer);
+        score_exactly(key, count, scores + key - first, exact);
       } else {
         score_sketches<1>({sketch}, scores + key - first, pacer);
       }
@@ -108,11 +109,19 @@ class SketchScorer {
     }
   }
 
-  __attribute__((noinline)) void score_afresh(int64_t key, int count, float* scores, Fetcher& pacer) const {
-    const Buffer<float> scratch(kHeaderTokens * layout_.channels);
-    const Buffer<uint8_t> sketch(layout_.bytes());
-    make_sketch(stored_, key, count, scratch.data(), sketch.data());
-    score_sketches<1>({sketch.data()}, scores, pacer);
+  __attribute__((noinline)) void score_exactly(int64_t key, int count, float* scores,
+                                               std::optional<Scorer>& exact) const {
+    if (!exact) exact.emplace(queries_, false);
+    KeyTile tile;
+    TileRows stored;
+    Lookahead ahead;
+    tile.set_range(key, count);
+    stored.locate(stored_, tile, false, ahead);
+    ahead.seal();
+    ahead.finish();
+    const Buffer<float> whole(int64_t{rows_} * kTile);
+    exact->score(tile, stored, 0, whole.data(), ahead, 0.0f);
+    for (int row = 0; row < rows_; ++row) std::copy_n(&whole[row * kTile], count, scores + row * kTile);
   }
 
   template <size_t kCount>
@@ -194,6 +203,7 @@ class SketchScorer {
     shared_pacer = pacer;
   }
 
+  const Queries& queries_;
   const Summaries& summaries_;
   StoredHead stored_;
   SketchLayout layout_;

@@ -1,5 +1,6 @@
 // Estimates scores from summaries. A thread block takes a span of one KV head's summaries, for up to eight of its
-// query heads. Warps score those that are current; the rare others are then made afresh by the whole thread block.
+// query heads. Warps score those that are current; the rare others are then scored from their keys by the whole thread
+// block.
 #include "cuda/products.h"
 #include "cuda/select/selection.h"
 #include "cuda/summaries.h"
@@ -18,7 +19,7 @@ struct ScoreLaunch {
   int64_t spans;
   int head_blocks;  // of a group
   // Offsets into shared memory, whose first words say which of each warp's summaries are stale.
-  int scratch, factors, queries, sketch;
+  int scratch, factors, queries;
 };
 
 struct ScoredHeads {
@@ -95,10 +96,22 @@ class SketchScorer {
     }
   }
 
+  /// Keys without a sketch are scored exactly, each by one lane.
   KVSTORE_DEVICE void score_afresh(int64_t index, const StoredHead& stored, KeyRange keys) const {
-    uint8_t* sketch = shared_at(launch_.sketch);
-    sketch_keys(stored, keys.begin, static_cast<int>(keys.size()), shared_at<float>(launch_.scratch), sketch);
-    if (warp_index() == 0) score(index, sketch);
+    const SelectParams& params = launch_.selection.params;
+    const auto count = static_cast<int>(keys.size());
+    float* tile = shared_at<float>(launch_.scratch);
+    sync_threads();
+    decode_tile(stored, lane_index() < count ? keys.begin + lane_index() : -1, count, Basis::kPlain, tile);
+    sync_threads();
+    const float* key = tile + lane_index() * float_stride(layout_.channels);
+    for (int row = warp_index(); row < heads_.count; row += kScoreWarps) {
+      const uint8_t* query = params.q.row(heads_.query.token, heads_.first + row);
+      float sum = 0.0f;
+      for (int c = 0; c < params.q.channels() && lane_index() < count; ++c)
+        sum = fmaf(channel_of(params.q, query, c), key[c], sum);
+      heads_.scores(row)[index * kHeaderTokens + lane_index()] = sum * params.scoring.scale;
+    }
   }
 
  private:
@@ -218,8 +231,7 @@ void score_items(const Selection& selection) {
                           ceil_div(params.group(), kScoredHeads),
                           bytes.take(summary_scratch_bytes(channels)),
                           bytes.take(4 * kScoredHeads),
-                          bytes.take(2 * kScoredHeads * operand_stride(channels)),
-                          bytes.take(sketches ? SketchLayout{channels}.bytes() : 0)};
+                          bytes.take(2 * kScoredHeads * operand_stride(channels))};
   void (*kernel)(ScoreLaunch) = score_kernel<AnchorScorer>;
   if (sketches) kernel = score_kernel<SketchScorer>;
   launch(kernel, selection.tokens * params.k_pool.heads * score.head_blocks * score.spans, kSummaryThreads, bytes.total,

@@ -54,7 +54,7 @@ def _summary(name: str, weight: Any) -> str:
 def _mark(weight: Any, may_wait: bool) -> tuple[Any, Any]:
     """What is cheap to know of a weight: where it is and how often it was written, and a few of its bytes or None."""
     if not isinstance(weight, torch.Tensor):
-        return weight, b""
+        return (id(weight), weight), b""  # kept, so that no later object gets its id
     state = id(weight), compat.write_count(weight), weight.requires_grad
     if type(weight) is not torch.nn.Parameter and (parts := compat.plain_tensors(weight))[0] is not weight:
         places, samples = zip(*(_mark(part, may_wait) for part in parts), strict=True)

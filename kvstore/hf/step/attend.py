@@ -94,13 +94,15 @@ def attend(
     softcap: float | None,
 ) -> Tensor:
     """Store `k` and `v` if given, and attend. All are [batch, heads, slots, dim]; `mask` overrules the layer's rule."""
+    is_plain = mask is None and bias is None and sink_logits is None and softcap is None and key in plan.plain
+    if is_plain and k is not None and query.shape[2] == 1:
+        pool, layer, step = plan.plain[key]
+        return pool.decode(layer, step, query, k, v, scale)
     index, layer = plan.pools.places[key]
     group, sparse = plan.pools.groups[index], plan.sparse[index]
     pool, (batch, heads, slots, _) = group.cache.pool, query.shape
     if not plan.static and batch * slots != plan.slot_count:
         raise UnsupportedModelError(f"attention got {batch * slots} tokens for {plan.slot_count} inputs")
-    if v is not None and k is not None and v.dtype != k.dtype:  # autocast leaves rotated keys in float32
-        v = v.to(k.dtype)
     crosses = query.device != pool.device  # under offload, or for keys that a layer on another device shares
     if k is not None and group.spec.rule is None:
         _store_encoded(plan, index, layer, k, v)

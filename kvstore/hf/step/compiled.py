@@ -26,20 +26,21 @@ class CompiledStep:
         self._whole: Callable[..., Any] | None = _compiled(
             fullgraph=True, mode="reduce-overhead" if self._records else None
         )
-        self._in_parts = _compiled()
+        self._in_parts, self._has_warned = _compiled(), False
 
     def __call__(self, plan: Plan, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         with compat.compiled_inference():
+            reason = "it has cross-attention, or takes its positions from the attention mask"
             if self._whole and plan.static:
                 try:
                     return self._run_whole(self._whole, plan, forward, inputs)
                 except compat.GRAPH_BREAKS as error:  # raised while tracing, before anything has run
-                    self._whole, plan.batch.traced_slots = None, None
-                    warnings.warn(
-                        "this model's decode step does not fit one graph, so it is compiled in parts, which no CUDA"
-                        f" graph can hold: {' '.join(str(error).split())[:300]}",
-                        stacklevel=1,
-                    )
+                    self._whole, plan.batch.traced_slots, reason = None, None, " ".join(str(error).split())[:300]
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"this decode step does not fit one graph, and is compiled in parts: {reason}", stacklevel=1
+                )
             return self._in_parts(forward, inputs)
 
     def _run_whole(self, step: Callable[..., Any], plan: Plan, forward: Any, inputs: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvstore.blocks.pool import Pool
 from kvstore.blocks.staging import Staging
 from kvstore.blocks.step import Span, Step, StepShape
 from kvstore.errors import UnsupportedModelError
@@ -61,6 +62,7 @@ class Plan:
         # What `run` prepares:
         self.steps: dict[int, Step] = {}  # by group
         self.sparse: list[Sparse | None] = []  # by group
+        self.plain: dict[int, tuple[Pool, int, Step]] = {}  # by key: layers whose attention needs no option
         self.tensors: dict[Any, torch.Tensor] = {}  # `arrays` on the device
         self.notes: dict[Any, Any] = {}  # what one layer has worked out for the others
 
@@ -94,8 +96,17 @@ class Plan:
             self.tensors.update(self._staging(own, device).fill(own))
         for index, step in self.steps.items():
             step.adopt(self.tensors, index)
+            if self._is_plain(index, step):
+                pool, keys = self.caches[index].pool, self.pools.groups[index].keys
+                self.plain.update({key: (pool, layer, step) for layer, key in enumerate(keys)})
         self._counts_before = [(own.counts, own.counts.clone()) for cache in self.caches if (own := cache.retrieval)]
         self.batch.in_pass, self.batch.plan, RUNNING[self.batch.model_id] = True, self, self
+
+    def _is_plain(self, index: int, step: Step) -> bool:
+        group, cache = self.pools.groups[index], self.caches[index]
+        simple = group.spec.rule and not (group.streaming or cache.sparse or cache.sequences.has_holes)
+        masked = "shown" in self.tensors or step.query_first_keys is not None
+        return bool(self.decodes and simple and not (masked or self.pools.options.offload or torch.is_grad_enabled()))
 
     def _step(self, index: int) -> Step:
         group, cache, sparse = self.pools.groups[index], self.caches[index], self.sparse[index]

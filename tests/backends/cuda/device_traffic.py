@@ -1,0 +1,65 @@
+"""What a decode step sends to the pretended device, and reads back. Run it as a module."""
+
+import sys
+import traceback
+
+import torch
+
+import kvstore
+from kvstore.hf import Scheduler
+from tests.backends.cuda import pretend_device
+from tests.hf.models import build, left_padded, run, tokens
+from tests.support.retrieval import small_sparse
+
+CASES = {
+    "plain": ("llama", {}),
+    "two kinds of layer": ("gemma2", {}),
+    "chunks": ("llama4_text", {}),
+    "sparse": ("llama", {"sparse": small_sparse(1)}),
+    "sparse with reuse": ("llama", {"sparse": small_sparse(1, reuse_tokens=2, preselect=1, selector="minmax")}),
+    "streaming": ("llama", {"streaming": kvstore.Streaming(12, 3)}),
+}
+
+
+def traffic_of(call, counts):
+    """`call`, which appends its uploads and its reads to `counts`."""
+
+    def counted(*args, **kwargs):
+        pretend_device.TRAFFIC.clear()
+        result = call(*args, **kwargs)
+        counts.append((pretend_device.TRAFFIC["uploads"], pretend_device.TRAFFIC["reads"]))
+        return result
+
+    return counted
+
+
+def check(family, options):
+    model, counts = kvstore.patch(build(family).to(pretend_device.DEVICE), **options), []
+    inputs = left_padded([90, 23])
+    inputs["attention_mask"][0, 85:87] = 0
+    call, model._call_impl = model._call_impl, traffic_of(model._call_impl, counts)
+    found = run(model, **{name: x.to(model.device) for name, x in inputs.items()}, max_new_tokens=12)
+    assert counts[0][1] > 0, "reading a prompt's ids is counted"
+    assert counts[1:] == [(1, 0)] * 11, counts
+    assert found.cache.token_ids[1] == found.sequences[1, 67:-1].tolist()
+    if family == "llama4_text":
+        return
+    model._call_impl, scheduler, counts = call, Scheduler(model), []
+    for length in (90, 7, 40):
+        scheduler.add(tokens(length, seed=length).tolist(), 8, repetition_penalty=1.2)
+    while scheduler:
+        traffic_of(scheduler.step, counts)()
+    assert counts[1:] == [(1, 1)] * 7, counts  # the one read is of the tokens that `step` returns
+
+
+if __name__ == "__main__":
+    pretend_device.admit()
+    failed = []
+    for name, case in CASES.items():
+        try:
+            with torch.no_grad():
+                check(*case)
+        except Exception:
+            failed.append(name)
+            print(f"{name}:\n{traceback.format_exc()}")
+    sys.exit(f"failed: {failed}" if failed else 0)

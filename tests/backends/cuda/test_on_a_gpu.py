@@ -1,0 +1,116 @@
+"""What only a real GPU can show: streams, graphs, devices and whole models."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import kvstore
+from tests.support.accuracy import assert_attention, assert_same
+from tests.support.batch import Batch
+from tests.support.retrieval import small_sparse
+
+
+@pytest.fixture
+def cuda(real_gpu):
+    with real_gpu.active():
+        yield real_gpu
+
+
+@pytest.mark.parametrize(("kv_dtype", "sparse"), [("bf16", None), ("rot4", None), ("bf16", small_sparse())], ids=str)
+def test_a_replayed_graph_gives_the_new_result(cuda, kv_dtype, sparse):
+    """A capture fails on a host sync, on a launch in another stream and on memory from outside torch's allocator."""
+    batch = Batch(cuda, [500, 30], kv_dtype, max_tokens=2048, sparse=sparse)
+    cache, (k, v), q = batch.cache, batch.tokens(3), batch.queries(3)
+    step, graph = cache.static_step(3, 3, 1024), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        cache.update(0, step, k, v)
+        out, lse = cache.attend(0, step, q, return_lse=True)
+    for _ in range(40):
+        cache.extend(batch.seqs, [1, 1], out=step)
+        for x in (k, v, q):
+            x.normal_()
+        graph.replay()
+        options = {"visible": cache.select(0, cache.view(batch.seqs, [1, 1]), q[:2])} if sparse else {}
+        assert_attention(out[:2], lse[:2], q[:2], batch.stored(), [1, 1], kv_dtype, **options)
+        assert not out[2].any()
+    if kv_dtype == "bf16":
+        assert_same(batch.stored()[1][0][-1], k[1].bfloat16().float())
+
+
+def test_kernels_run_in_the_callers_stream(cuda):
+    batch = Batch(cuda, [3000], "bf16")
+    step, q = batch.cache.view(batch.seqs, [1]), batch.queries(1)
+    expected, late = batch.cache.attend(0, step, q), torch.zeros_like(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # In cycles. A kernel in another stream would read zeros meanwhile.
+        actual = batch.cache.attend(0, step, late.copy_(q))
+        assert not torch.cuda.current_stream().query(), "attend waited for the stream"
+    torch.cuda.synchronize()
+    assert_same(actual, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_cache_on_a_gpu_that_is_not_the_current_one(real_gpu):
+    other = type(real_gpu)("cuda", "cuda:1")
+    with other.active():
+        Batch(other, [700, 90], "rot4").check([1, 90])
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_pool_past_four_gigabytes(cuda):
+    batch = Batch(cuda, kv_dtype="bf16", heads=8, kv_heads=8, head_dim=128, max_tokens=2**21 + 4096)
+    batch.cache.extend([batch.cache.new_sequence()], [2**21])
+    batch.add(*batch.tokens(1000))
+    batch.check([1])
+    batch.check([300])
+
+
+def test_a_pool_larger_than_the_gpu_is_refused(cuda):
+    with pytest.raises(kvstore.CacheFullError, match="no room"):
+        cuda.cache(1, 8, 128, max_tokens=2**31)
+
+
+def test_a_compiled_step_equals_the_eager_one(real_gpu):
+    with real_gpu.active():
+        batch = Batch(real_gpu, [300, 40], "q8_0", max_tokens=1024)
+        step, (k, v), q = batch.cache.extend(batch.seqs, [1, 1]), batch.tokens(2), batch.queries(2)
+
+    @torch.compile(fullgraph=True)
+    def layer(k, v, q):
+        batch.cache.update(0, step, k, v)
+        return batch.cache.attend(0, step, q)
+
+    assert_same(layer(k, v, q), batch.cache.attend(0, step, q))
+    assert batch.stored()[0][0][-1].any()
+
+
+def test_a_patched_model_gives_the_stock_logits(real_gpu):
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    sizes = {
+        "hidden_size": 128,
+        "intermediate_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 99,
+    }
+    stock = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes)).cuda().eval()
+    prompt = torch.randint(3, 99, (2, 150), device="cuda")
+    options = {
+        "max_new_tokens": 5,
+        "min_new_tokens": 5,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    actual = kvstore.patch(copy.deepcopy(stock)).generate(prompt, **options)
+    torch.testing.assert_close(actual.logits, stock.generate(prompt, **options).logits, rtol=1e-3, atol=1e-4)
+
+
+def test_the_check_command_passes(real_gpu):
+    result = subprocess.run([sys.executable, "-m", "kvstore", "check"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "cuda:0: all" in result.stdout

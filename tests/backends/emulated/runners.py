@@ -1,0 +1,80 @@
+"""Back ends that run in another process: under qemu, on SIMDe, or with sanitizers."""
+
+import ast
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from kvstore import _C
+from tests.backends.emulated.remote import Runner
+from tests.support.backends import Backend
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+BUILD = ROOT / "build" / "emulated"
+X86_VARIANTS = ("avx2", "avx512", "avx512_vnni", "avx512_bf16")
+
+
+def require(*programs):
+    for program in programs:
+        if shutil.which(program) is None:
+            pytest.skip(f"{program} is not installed")
+
+
+def product_flags():
+    """The compiler flags that setup.py spells out."""
+    statements = ast.parse((ROOT / "setup.py").read_text()).body
+    (flags,) = (each.value for each in statements if ast.unparse(each).startswith("CXX_FLAGS ="))
+    return [flag.value for flag in flags.elts if isinstance(flag, ast.Constant)]
+
+
+@functools.cache
+def make(kind):
+    """Runs once a session even if it fails, or every case would wait for the same compiler error."""
+    variables = [f"KIND={kind}", f"BUILD={BUILD}", f"PRODUCT_FLAGS={' '.join(product_flags())}"]
+    return subprocess.run(["make", "-s", f"-j{os.cpu_count()}", "-C", HERE, *variables], capture_output=True, text=True)
+
+
+def build(kind):
+    require("make")
+    if kind == "qemu-neon":
+        require("aarch64-linux-gnu-g++", "qemu-aarch64")
+    elif kind.startswith("simde"):
+        if not Path("/usr/include/simde").is_dir():
+            pytest.skip("SIMDe (libsimde-dev) is not installed")
+        # Each spends minutes on one file, so they are built side by side.
+        with ThreadPoolExecutor(os.cpu_count()) as builders:
+            builders.map(make, [each.name for each in emulated() if each.name.startswith("simde")])
+    if make(kind).returncode != 0:
+        hint = "an intrinsic that SIMDe lacks belongs in simde_gaps.h\n" if kind.startswith("simde") else ""
+        pytest.fail(f"the {kind} runner does not build\n{hint}{make(kind).stderr[:3000]}", pytrace=False)
+    return BUILD / kind / "runner"
+
+
+class Remote(Backend):
+    """Its name says which runner the Makefile builds."""
+
+    @contextlib.contextmanager
+    def active(self):
+        emulator = ["qemu-aarch64"] if self.name == "qemu-neon" else []
+        with contextlib.closing(Runner([*emulator, build(self.name)])) as runner:
+            with runner:
+                yield
+            assert runner.calls, "no call reached the runner"
+
+
+def emulated():
+    """Every variant that this CPU cannot run."""
+    names = [*(f"simde-{variant}" for variant in X86_VARIANTS), "qemu-neon"]
+    return [Remote(name) for name in names if name.partition("-")[2] not in _C.variants()]
+
+
+def sanitized():
+    """Every variant that it can, under AddressSanitizer and UBSan."""
+    return [Remote(f"sanitized-{variant}") for variant in _C.variants()]

@@ -1,0 +1,32 @@
+"""A short run of the CUDA kernels under AddressSanitizer. `make test-full` runs every shared case that way."""
+
+import pytest
+
+from kvstore.native import selfcheck
+from tests.backends.simt.gpu import PLAIN, SANITIZED
+from tests.kernels.test_operators import fuzz
+from tests.support.batch import Batch
+from tests.support.op_calls import OPERATORS
+
+
+def test_the_known_answers():
+    with PLAIN.active():
+        assert not list(selfcheck.failures(selfcheck.HOST))
+
+
+def test_the_first_use_check_stays_within_its_memory():
+    with SANITIZED.active():
+        assert not list(selfcheck.failures(selfcheck.HOST, short=True))
+
+
+@pytest.mark.parametrize("kv_dtype", ["f32", "bf16", "q8_0", "q4_1", "rot4"])
+def test_odd_shapes_in_a_full_pool_stay_within_their_memory(kv_dtype):
+    with SANITIZED.active():
+        shape = {"heads": 3, "kv_heads": 1, "head_dim": 7, "v_head_dim": 261, "max_tokens": 160}
+        Batch(SANITIZED, [33, 96], kv_dtype, **shape).check([1, 90], window=40, sink_tokens=3)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_spoiled_arguments_stay_within_their_memory(name):
+    with SANITIZED.active():
+        fuzz(name, 60)

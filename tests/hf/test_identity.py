@@ -1,0 +1,248 @@
+"""Keys are reused only by the model that computed them, by every route."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from peft.helpers import rescale_adapter_scale
+
+import kvstore
+from kvstore.hf import PagedCache, Scheduler, generate_batch
+from tests.hf.models import assert_close, assert_same_run, build, count_tokens, left_padded, patched, run, tokens
+from tests.hf.test_scheduler import alone, drain
+
+TEXT = tokens(1, 80)
+DYNAMIC = {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}
+
+
+def lora(seed, *targets, **settings):
+    torch.manual_seed(seed)
+    targets = list(targets or ("q_proj", "v_proj"))
+    return peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **settings)
+
+
+def with_adapter(model):
+    return peft.get_peft_model(model, lora(1)).eval()
+
+
+def with_second_adapter(model):
+    model = peft.get_peft_model(model, lora(1, "q_proj"))
+    model.add_adapter("second", lora(2, "v_proj"))
+    model.set_adapter("second")
+    return model.eval()
+
+
+def quantize_with_torchao(model):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+
+
+def quantize_dynamically(model):
+    torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+
+
+def projection(model):
+    return model.model.layers[0].self_attn.v_proj
+
+
+def optimizer_step(model):
+    projection(model).weight.grad = torch.ones_like(projection(model).weight)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+def load_other_weights(model):
+    model.load_state_dict(build("llama", seed=1).state_dict())
+
+
+def write_one_value(model):
+    projection(model).weight[3, 5] += 1
+
+
+def rescale(model):
+    model.open_context = rescale_adapter_scale(model, 0.2)
+    model.open_context.__enter__()
+
+
+def repack(model):
+    weight = projection(model).weight()
+    projection(model).set_weight_bias(
+        torch.quantize_per_tensor(-weight.dequantize(), weight.q_scale(), 0, weight.dtype), None
+    )
+
+
+# What is done before the cache is filled, and what after. Each returns the model, or None for the same one.
+CHANGES = {
+    "load_state_dict": (None, load_other_weights),
+    "an optimizer step": (None, optimizer_step),
+    "one value": (None, write_one_value),
+    "through .data": (None, lambda model: projection(model).weight.data.neg_() is None or None),
+    "frequencies": (None, lambda model: model.model.rotary_emb.inv_freq.mul_(0.5) is None or None),
+    "dtype": (lambda model: model.half(), lambda model: model.float()),
+    "adapter added": (None, with_adapter),
+    "adapter merged": (None, lambda model: with_adapter(model).merge_and_unload()),
+    "adapter unloaded": (with_adapter, lambda model: model.unload()),
+    "adapter swapped": (with_adapter, lambda model: peft.get_peft_model(model.unload(), lora(2)).eval()),
+    "adapter switched": (with_second_adapter, lambda model: model.set_adapter("default")),
+    "adapter rescaled": (with_second_adapter, rescale),
+    "torchao": (None, quantize_with_torchao),
+    "dynamic quantization": (None, quantize_dynamically),
+    "packed weights": (quantize_dynamically, repack),
+}
+
+
+def applied(change, model):
+    return (change and change(model)) or model
+
+
+@pytest.fixture(params=CHANGES)
+def change(request):
+    """A patched model, and a function that changes it and returns it."""
+    before, after = CHANGES[request.param]
+    model = applied(before, patched("llama"))
+    with torch.no_grad():
+        yield model, lambda: applied(after, model)
+
+
+def test_generate_reads_a_changed_models_prompt_again(change):
+    model, apply = change
+    cache = PagedCache(model).prefill(model, TEXT[:, :70])
+    model = apply()
+    assert_same_run(run(model, TEXT, cache=cache), run(model, TEXT))
+
+
+@pytest.mark.parametrize("count", [1, 10])
+def test_a_plain_pass_reads_a_changed_models_tokens_again(change, count):
+    model, apply = change
+    cache = model(TEXT[:, :70]).cache
+    model = apply()
+    expected = model(TEXT[:, 70 : 70 + count], cache=model(TEXT[:, :70]).cache).logits
+    assert_close(model(TEXT[:, 70 : 70 + count], cache=cache).logits, expected)
+    assert cache.token_ids == TEXT[:, : 70 + count].tolist()
+
+
+def test_a_running_request_goes_on_as_the_changed_model_would(change):
+    model, apply = change
+    scheduler, prompt = Scheduler(model), TEXT[0].tolist()
+    scheduler.add(prompt, 6)
+    ((_, first, _),) = scheduler.step()
+    model = apply()
+    assert drain(scheduler) == generate_batch(model, [prompt + first], 5)
+
+
+def test_a_file_loads_only_into_the_model_that_computed_its_keys(change, tmp_path, request):
+    model, apply = change
+    cache = PagedCache(model).prefill(model, TEXT)
+    model = apply()
+    cache.save(tmp_path / "old")
+    if "frequencies" not in request.node.name:  # they are made from the config, and differ in the last bit by device
+        with pytest.raises(ValueError, match=r"weights|adapters|dtype"):
+            PagedCache.load(tmp_path / "old", model)
+    PagedCache(model).prefill(model, TEXT[:, :70]).save(tmp_path / "new")
+    counts = count_tokens(model)
+    run(model, TEXT, cache=PagedCache.load(tmp_path / "new", model))
+    assert counts[0] == 10
+
+
+@torch.no_grad()
+def test_a_change_that_is_taken_back_costs_nothing():
+    model = with_adapter(patched("llama"))
+    counts, cache = count_tokens(model), PagedCache(model).prefill(model, TEXT[:, :70])
+    with model.disable_adapter():
+        model(TEXT)
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    counts.clear()
+    run(model, TEXT, cache=cache)
+    assert counts[0] == 10
+
+
+@pytest.mark.parametrize("by_generate", [False, True])
+@torch.no_grad()
+def test_padded_rows_are_read_again_at_the_positions_that_they_had(by_generate):
+    model, inputs = patched("gpt2"), left_padded([9, 4])
+
+    def filled():
+        return PagedCache(model).prefill(model, **inputs) if by_generate else model(**inputs).cache
+
+    cache = filled()
+    model.load_state_dict(build("gpt2", seed=1).state_dict())
+    more = {
+        "input_ids": tokens(2, 1),
+        "attention_mask": torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1),
+    }
+    assert_close(model(**more, cache=cache).logits, model(**more, cache=filled()).logits)
+
+
+@torch.no_grad()
+def test_stale_keys_without_ids_raise_and_stay():
+    model = patched("llama")
+    cache = model(inputs_embeds=torch.randn(1, 5, 32)).cache
+    load_other_weights(model)
+    with pytest.raises(ValueError, match="weights changed"):
+        model(TEXT[:, :1], cache=cache)
+    assert cache.get_seq_length() == 5
+
+
+def test_weights_that_change_during_generate_leave_keys_that_match_no_model():
+    model = patched("llama")
+    original = copy.deepcopy(model.state_dict())
+
+    def change(ids, scores):
+        if ids.shape[1] == 12:
+            load_other_weights(model)
+        return scores
+
+    turn = run(model, TEXT[:, :10], logits_processor=[change])
+    model.load_state_dict(original)
+    assert_same_run(run(model, turn.sequences, cache=turn.cache), run(model, turn.sequences))
+
+
+@torch.no_grad()
+def test_a_small_write_through_data_is_found_before_saving(tmp_path):
+    model = patched("llama")
+    cache = model(TEXT).cache
+    projection(model).weight.data[0, 0] += 1
+    with pytest.raises(ValueError, match=r"\.data"):
+        cache.save(tmp_path / "saved")
+
+
+def test_an_empty_cache_follows_the_model_to_another_dtype():
+    model = patched("llama").bfloat16()
+    cache = PagedCache(model)
+    model.float()
+    assert_same_run(run(model, TEXT, cache=cache), run(model, TEXT))
+    assert cache.batch.store.caches[0].formats == ("f32", "f32")
+
+
+@pytest.mark.parametrize("cached", [20, 60])
+@torch.no_grad()
+def test_keys_under_dynamic_scaling_serve_only_their_own_length(cached, tmp_path):
+    def filled():
+        model = kvstore.patch(build("llama", **DYNAMIC))
+        PagedCache(model).prefill(model, TEXT[:, :cached]).save(tmp_path / "saved")
+        return model, PagedCache.load(tmp_path / "saved", model)
+
+    model, cache = filled()
+    assert_same_run(run(model, TEXT, cache=cache), run(build("llama", **DYNAMIC), TEXT))
+    model, cache = filled()
+    assert_close(model(TEXT[:, cached:], cache=cache).logits, build("llama", **DYNAMIC)(TEXT).logits[:, cached:])
+
+
+def test_a_prompt_under_dynamic_scaling_is_reused_at_its_own_length():
+    model = kvstore.patch(build("llama", **DYNAMIC))
+    cache, counts = PagedCache(model).prefill(model, TEXT), count_tokens(model)
+    assert_same_run(run(model, TEXT, cache=cache), run(build("llama", **DYNAMIC), TEXT))
+    assert counts[0] == 1
+
+
+def test_an_activated_lora_generates_as_stock_and_is_not_scheduled():
+    settings = {"alora_invocation_tokens": [5, 6], "task_type": "CAUSAL_LM"}
+    reference, model = (peft.get_peft_model(build("llama"), lora(1, **settings)).eval() for _ in range(2))
+    prompt = [*TEXT[0, :10].tolist(), 5, 6, *TEXT[0, 10:30].tolist()]
+    cache = PagedCache(kvstore.patch(model)).prefill(model, prompt[:20])
+    inputs = {"input_ids": torch.tensor([prompt])}
+    assert_same_run(run(model, **inputs, cache=cache), run(reference, **inputs))
+    with pytest.raises(kvstore.UnsupportedModelError, match="activated LoRA"):
+        generate_batch(model, [prompt], 6)
+    with model.disable_adapter():
+        assert generate_batch(model, [prompt], 6) == [alone(build("llama"), prompt, max_new_tokens=6)]
