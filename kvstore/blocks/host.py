@@ -24,7 +24,7 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux
 _MOVE_FLAGS = 1 | 2 | 4
 
 
-def _reserve(size_bytes: int) -> mmap.mmap:
+def _addresses(size_bytes: int) -> mmap.mmap:
     """Addresses that hold zeros. A page costs memory only once it is written."""
     return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
 
@@ -52,18 +52,18 @@ def _move_pages(source: int, target: int, size_bytes: int) -> bool:
 class _Region:
     """One part of one layer, for every block."""
 
-    def __init__(self, size_bytes: int, old: "_Region | None") -> None:
-        """Take over the contents of the smaller region `old`."""
+    def __init__(self, size_bytes: int) -> None:
         unit = HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES else mmap.PAGESIZE
         self.size_bytes, self.used_bytes = size_bytes + -size_bytes % unit, 0
-        self.map = _reserve(self.size_bytes + unit - mmap.PAGESIZE)
+        self.map = _addresses(self.size_bytes + unit - mmap.PAGESIZE)
         self.address = torch.frombuffer(self.map, dtype=torch.uint8).data_ptr()
         self.start = -self.address % unit
         self.cuts = {0, HUGE_PAGE_BYTES}  # where the system's mappings may end. One move cannot span two.
         if _has_huge_pages():  # a short text would pay for a whole one in every layer
             self.map.madvise(mmap.MADV_NOHUGEPAGE)
-        if old is None:
-            return
+
+    def take_over(self, old: "_Region") -> None:
+        """Move the contents of a smaller region here."""
         self.cuts |= {*old.cuts, stop := old.used_bytes + -old.used_bytes % mmap.PAGESIZE}
         for start, end in pairwise(sorted(cut for cut in self.cuts if cut <= stop)):
             if not _move_pages(old.address + old.start + start, self.address + self.start + start, end - start):
@@ -88,34 +88,30 @@ class _Region:
 class HostMemory:
     def __init__(self, block_bytes: list[int]) -> None:
         self._block_bytes = block_bytes
-        self._regions: list[_Region | None] = [None] * len(block_bytes)
+        self._regions: list[_Region] = []
         self._blocks = 0  # that have addresses
 
     def resize(self, wanted: int, needed: int) -> list[torch.Tensor]:
         if needed > self._blocks:
             is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
             ample = max(FIRST_RESERVED_BYTES // sum(self._block_bytes), RESERVED_GROWTH * needed)
-            blocks = self._affordable(wanted if is_limited or wanted == needed else max(ample, wanted), needed)
-            for index, size in enumerate(self._block_bytes):
-                self._regions[index] = _Region(size * blocks, self._regions[index])
-            self._blocks = blocks
+            blocks, regions = self._reserve(wanted if is_limited or wanted == needed else max(ample, wanted), needed)
+            for region, old in zip(regions, self._regions, strict=False):
+                region.take_over(old)
+            self._blocks, self._regions = blocks, regions
         pairs = zip(self._block_bytes, self._regions, strict=True)
-        return [region.use(size * min(wanted, self._blocks)) for size, region in pairs if region]
+        return [region.use(size * min(wanted, self._blocks)) for size, region in pairs]
 
-    def _affordable(self, wanted: int, needed: int) -> int:
-        """The blocks to grow to, found before anything moves. Under a limit, spare ones leave others as much room."""
+    def _reserve(self, wanted: int, needed: int) -> tuple[int, list[_Region]]:
         while True:
-            more_bytes = (2 * wanted - needed - self._blocks) * sum(self._block_bytes)
-            more_bytes += len(self._regions) * 2 * min(wanted * max(self._block_bytes), HUGE_PAGE_BYTES)  # alignment
             try:
-                _reserve(more_bytes + self._blocks * max(self._block_bytes)).close()
-                return wanted
-            except (OSError, OverflowError) as error:  # an address-space limit, or strict overcommit
+                return wanted, [_Region(size * wanted) for size in self._block_bytes]
+            except (OSError, OverflowError) as error:  # a limit on addresses, or strict overcommit
                 if wanted == needed:
-                    raise CacheFullError(f"cannot reserve {more_bytes} bytes for the pool: {error}") from error
+                    size_bytes = needed * sum(self._block_bytes)
+                    raise CacheFullError(f"cannot reserve {size_bytes} bytes for the pool: {error}") from error
                 wanted = (wanted + needed) // 2
 
     def discard(self, start: int, stop: int) -> None:
         for size, region in zip(self._block_bytes, self._regions, strict=True):
-            if region:
-                region.discard(start * size, stop * size)
+            region.discard(start * size, stop * size)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .. import _C
+from ..interrupts import uninterrupted
 from ..native.formats import GROUP_CHANNELS, HEADER_TOKENS
 from ..native.operators import call, mark_dynamic, mark_static
 from .allocator import Allocator
@@ -69,8 +70,11 @@ class Pool:
 
     def reserve(self, blocks: int, exactly: bool = False) -> None:
         """Have room for that many blocks, and unless `exactly` for more to come."""
-        if blocks <= self.blocks:
-            return
+        if blocks > self.blocks:
+            self._grow(blocks, exactly)
+
+    @uninterrupted  # once the memory has moved, the old tensors read zeros
+    def _grow(self, blocks: int, exactly: bool) -> None:
         count = len(self._head_bytes)
         with torch.inference_mode(False):  # or the tensors could never be written outside it
             regions = self.memory.resize(blocks if exactly else max(blocks, 2 * self.blocks, FIRST_BLOCKS), blocks)

@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, LinearAttentionLayer
 
 from kvstore.errors import UnsupportedModelError, checked_bool, checked_int
-from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.model.layout import PATCH_ATTRIBUTE, Patch, patch_of
 from kvstore.hf.reuse import saving
 from kvstore.hf.reuse.prefixes import Prompt, Reuse
@@ -21,6 +20,7 @@ from kvstore.hf.storage.batch import Batch
 from kvstore.hf.storage.layers import PagedLayer, make_layers
 from kvstore.hf.storage.store import PAD, UNKNOWN, Pools, Store
 from kvstore.hf.storage.undo import Undo, copy_states
+from kvstore.interrupts import uninterrupted
 from kvstore.retrieval.settings import OBSERVED_QUERIES, uses_importance
 
 PROGRESS_DELAY_SECONDS = 2.0  # work that ends sooner shows no bar

@@ -8,6 +8,7 @@ import resource
 import signal
 import stat
 import struct
+import sys
 import time
 import zlib
 
@@ -17,6 +18,7 @@ import torch
 
 import kvstore
 from kvstore.files import container as files
+from tests.backends.test_process import run_python
 from tests.support.accuracy import assert_same
 from tests.support.batch import Batch
 
@@ -154,3 +156,35 @@ def test_a_killed_save_leaves_the_previous_file_and_the_next_one_tidies_up(saved
     assert path.read_bytes() == before
     batch.cache.save(path, batch.seqs[0])
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_directory_that_cannot_be_synced_does_not_fail_the_save(saved, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    batch, path = saved
+    monkeypatch.setattr(os, "fsync", fsync)
+    batch.cache.save(path, batch.seqs[0])
+    assert batch.cache.length(batch.cache.load(path)) == 40
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_good_file_needs_no_memory_and_is_never_called_damaged(tmp_path):
+    result = run_python(f"""
+        import resource, pytest, kvstore
+
+        def allow(limit, field, megabytes):
+            used = int(next(line for line in open("/proc/self/status") if line.startswith(field)).split()[1]) << 10
+            resource.setrlimit(limit, (used + (megabytes << 20), resource.RLIM_INFINITY))
+
+        cache, path = kvstore.KVCache(4, 8, 128, max_tokens=24576), "{tmp_path}/saved"
+        cache.extend([cache.new_sequence()], [8192])  # 128 MB
+        cache.save(path, 0)
+        allow(resource.RLIMIT_DATA, "VmData", 60)  # counts writable maps, as the system's overcommit rule does
+        assert cache.length(cache.load(path)) == 8192
+        allow(resource.RLIMIT_AS, "VmSize", 60)
+        with pytest.raises(MemoryError, match="saved"):
+            cache.load(path)
+    """)
+    assert result.returncode == 0, result.stderr

@@ -277,6 +277,42 @@ def wrong_calls(group, shard):
             cache.attend(0, step, q, tree_mask=torch.ones(1, 1, dtype=torch.bool))
 
 
+def differing_calls(group, shard):
+    cache, rank = ShardedKVCache(2, 2, 32, shard=shard, group=group), dist.get_rank(group)
+    seq, q = cache.new_sequence(), torch.zeros(1, 2, 32)
+    cache.extend([seq], [600])
+    step = cache.view([seq], [1])
+    for call in (
+        lambda: cache.extend([seq], [600 + rank]),
+        lambda: cache.extend([seq], [-rank]),
+        lambda: cache.view([seq], [1 + rank]),
+        lambda: cache.get(0, seq, rank),
+        lambda: cache.attend(rank % 2, step, q),
+        lambda: cache.attend(0, step, q, window=5 + rank),
+        lambda: cache.extend([cache.fork(seq, 500 + rank)], [1]),
+    ):
+        with pytest.raises(ValueError, match=r"rank|counts"):
+            call()
+    assert cache.length(seq) == 600
+    assert cache.attend(0, cache.view([seq], [1]), q).shape == (1, 2, 32)
+
+
+def saved_in_pieces(group, shard, directory):
+    cache, (k, v) = ShardedKVCache(2, 2, 32, shard=shard, group=group), torch.arange(2 * 700 * 64.0).view(2, 700, 2, 32)
+    seq = cache.new_sequence()
+    cache.update(1, cache.extend([seq], [700]), k, v)
+    with (
+        mock.patch("kvstore.distributed.ranks.PIECE_BYTES", 30_000),
+        mock.patch.object(dist, "gather_object", wraps=dist.gather_object) as gathers,
+    ):
+        cache.save(directory / "saved", seq)
+    assert max(
+        call.args[0].untyped_storage().nbytes() for call in gathers.call_args_list
+    ) <= 30_000 // dist.get_world_size(group)
+    whole = kvstore.KVCache(2, 2, 32)
+    assert_same(whole.get(1, whole.load(directory / "saved")), cache.get(1, seq))
+
+
 def last_rank_dies(group):
     batch = Batch(Sharded(group, "tokens"), [800])
     dist.barrier(group)

@@ -89,6 +89,16 @@ def test_wrong_calls_raise_on_every_rank_and_leave_the_group_usable(processes, s
     processes.run(cases.wrong_calls, shard)
 
 
+@each_shard
+def test_ranks_that_make_different_calls_all_get_an_error(processes, shard):
+    processes.run(cases.differing_calls, shard)
+
+
+@each_shard
+def test_a_sequence_is_saved_in_bounded_pieces(processes, shard, tmp_path):
+    processes.run(cases.saved_in_pieces, shard, tmp_path)
+
+
 def test_the_example_shares_the_bytes_and_keeps_the_result(processes):
     printed = "".join(processes.run(example_output, "sharded.py", "compare", torch.device("cpu")))
     assert re.findall(r"(\d+)%", printed) == ["38", "33", "38", "33", "25", "33"]  # 3, 3 and 2 of 8 heads

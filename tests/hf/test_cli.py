@@ -217,3 +217,22 @@ def test_a_named_encoding_is_used(generate, tmp_path):
     (path := tmp_path / "prompt.txt").write_bytes(TEXT.encode("cp1252"))
     assert read_prompt(str(path), "cp1252") == TEXT
     assert generate("--prompt-file", path, "--encoding", "cp1252")[0] == generate("--prompt", TEXT)[0]
+
+
+def test_a_saved_document_is_not_read_twice_under_another_start(generate, tmp_path):
+    generate("--prompt", DOCUMENT[:200], "--raw", "--save-cache", tmp_path / "saved")
+    _, err = generate("--prompt", DOCUMENT[:200] + "Who?", "--load-cache", tmp_path / "saved", status=1)
+    assert "--raw" in err and "the date" in err
+    assert "after 200 loaded" in generate("--prompt", "Who?", "--load-cache", tmp_path / "saved")[1]
+
+
+def test_a_model_that_also_takes_images_answers_a_text(generate, tmp_path):
+    text = build("mistral").config.to_dict() | {"sliding_window": None}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Mistral3Config(text_config=text, vision_config=vision, image_token_index=0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(save_model(tmp_path))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    ids = torch.tensor([tokenizer("User: Hello Model:").input_ids])
+    expected = tokenizer.decode(model.generate(ids, max_new_tokens=12)[0, ids.shape[1] :], skip_special_tokens=True)
+    assert generate("--prompt", "Hello", model=tmp_path)[0] == expected + "\n"

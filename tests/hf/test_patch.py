@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
 import pytest
@@ -244,3 +245,61 @@ def test_bookkeeping_ignores_the_default_device(streaming):
     with torch.device("meta"):
         found = model(**inputs).logits
     assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("name", ["_prefill", "_get_candidate_generator", "_prepare_position_ids_for_generation"])
+def test_a_missing_hook_target_is_refused_by_name(name, monkeypatch):
+    model = build("llama")
+    monkeypatch.delattr(transformers.GenerationMixin, name)
+    with pytest.raises(UnsupportedModelError, match=name):
+        kvstore.patch(model)
+
+
+@pytest.mark.parametrize("length", [18, 19, 21])
+def test_generate_refuses_a_mask_that_fits_neither_the_new_tokens_nor_all(length):
+    model = twins("llama")[1]
+    cache = PagedCache(model).prefill(model, tokens(1, 19))
+    with pytest.raises(ValueError, match=f"attention_mask has {length} slots"):
+        run(model, tokens(1, 1), attention_mask=torch.ones(1, length, dtype=torch.long), cache=cache)
+    assert cache.get_seq_length() == 19
+
+
+@pytest.mark.parametrize("option", ["return_flash_attn_kwargs", "return_seq_idx"])
+def test_texts_from_a_flattening_collator_are_refused(option):
+    reference, model = twins("llama")
+    collate = transformers.DataCollatorWithFlattening(**{option: True})
+    with pytest.raises(UnsupportedModelError, match="packed into one row"):
+        model(**collate([{"input_ids": [3, 4, 5]}, {"input_ids": [6, 7]}]))
+    assert_close(model(**collate([{"input_ids": [3, 4, 5]}])).logits, reference(torch.tensor([[3, 4, 5]])).logits)
+
+
+@torch.no_grad()
+def test_a_layers_keys_read_as_a_stock_caches_and_refuse_to_be_edited():
+    theirs, ours = (model(tokens(2, 20)).cache for model in twins("gemma2"))
+    for own, other in zip(ours.layers, theirs.layers, strict=True):
+        assert own.keys.shape == other.keys.shape
+        assert_close((own.keys, own.values[1, :, -3:] * 2), (other.keys, other.values[1, :, -3:] * 2))
+    values = ours.layers[1].values
+    for edit in (
+        lambda: values[:, :, :5].zero_(),
+        lambda: values.__setitem__(0, 1.0),
+        lambda: values.data.__imul__(2),
+        lambda: torch.neg(values, out=values),
+        lambda: values.unbind()[0].copy_(theirs.layers[1].values[1]),
+        lambda: torch.nn.init.normal_(values),
+        lambda: values.numpy().fill(0),
+    ):
+        with pytest.raises(ValueError, match=r"cannot be edited|read-only"):
+            edit()
+    assert not values.clone().zero_().any()
+
+
+def test_threads_may_be_the_first_to_use_a_model_after_a_cast():
+    model, start = patched("llama").to(torch.bfloat16), threading.Barrier(4)
+
+    def answer(_):
+        start.wait()
+        return model.generate(tokens(1, 8), max_new_tokens=3).tolist()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(answer, range(4))) == [model.generate(tokens(1, 8), max_new_tokens=3).tolist()] * 4

@@ -33,3 +33,11 @@ def test_a_released_file_is_refused_by_other_weights():
         model.model.layers[1].mlp.up_proj.weight[7, 3] += 1e-3
     with pytest.raises(ValueError, match="its weights"):
         PagedCache.load(SAVED / "format1-paged-plain.safetensors", model)
+
+
+def test_a_released_file_opens_under_a_config_with_a_new_field_on_request():
+    model, path = model_for("plain"), SAVED / "format1-paged-plain.safetensors"
+    model.config.added_later = 1
+    with pytest.raises(ValueError, match="check_config=False"):
+        PagedCache.load(path, model)
+    assert PagedCache.load(path, model, check_config=False).get_seq_length() == 40

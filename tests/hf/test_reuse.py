@@ -8,6 +8,7 @@ import torch
 
 import kvstore
 from kvstore.hf import PagedCache
+from kvstore.hf.reuse.prefixes import Prompt
 from tests.hf.models import (
     assert_close,
     assert_same_run,
@@ -197,3 +198,46 @@ def test_generate_refuses_a_cache_that_it_is_told_not_to_use():
     with pytest.raises(ValueError, match="use_cache"):
         run(model, asked(1), cache=cache, use_cache=False)
     assert cache.token_ids == DOCUMENT.tolist()
+
+
+def padded_questions(lengths):
+    texts = [asked(seed, length)[0] for seed, length in enumerate(lengths, 1)]
+    ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_side="left")
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+@pytest.mark.parametrize(("family", "fed"), [("llama", 3 * 4), ("gpt2", 3 * 4), ("gemma2", 3 * 4), ("lfm2", 3 * 74)])
+def test_a_document_is_reused_whatever_the_padding(family, fed):
+    model, inputs = patched(family), padded_questions([2, 4, 3])
+    cache, counts = PagedCache(model).prefill(model, DOCUMENT), count_tokens(model)
+    assert_same_run(run(model, **inputs, cache=cache), run(stock(family), **inputs))
+    assert counts[0] == fed
+    counts.clear()
+    if family != "lfm2":  # and back from padded rows to one without padding
+        assert_same_run(run(model, asked(9), cache=cache), run(stock(family), asked(9)))
+        assert counts[0] == 5
+
+
+def test_padding_between_tokens_counts_only_for_a_window():
+    mask = (torch.arange(75) // 3 != 22).long()[None]
+    for family, fed in (("llama", 1), ("mistral", 6)):
+        model, prompt = patched(family), asked(1)[mask.bool()][None]
+        cache, counts = PagedCache(model).prefill(model, asked(1), attention_mask=mask), count_tokens(model)
+        assert_same_run(run(model, prompt, cache=cache), run(stock(family), prompt))
+        assert counts[0] == fed
+
+
+def test_each_of_many_prompts_finds_its_row_in_a_few_comparisons(monkeypatch):
+    model, prompts, calls, compare = patched("llama"), tokens(64, 20), [], Prompt.compare
+    cache, counts = PagedCache(model).prefill(model, prompts[:, :16]), count_tokens(model)
+    monkeypatch.setattr(Prompt, "compare", lambda *args: calls.append(1) or compare(*args))
+    prompts = prompts[torch.randperm(64)]
+    assert_same_run(run(model, prompts, cache=cache), run(stock("llama"), prompts))
+    assert counts[0] == 64 * 4 and len(calls) <= 3 * 64
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_next"])
+def test_a_hybrid_generates_from_the_prompt_that_it_was_prefilled_with(family):
+    reference, model = twins(family)
+    cache = PagedCache(model).prefill(model, DOCUMENT)
+    assert_same_run(run(model, DOCUMENT, cache=cache), run(reference, DOCUMENT))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import kvstore
 from kvstore import CorruptFileError, Sparse, Streaming
@@ -79,3 +80,64 @@ def test_a_damaged_file_is_refused(damage, path):
     path.write_bytes({"empty": b"", "truncated": data[:-200], "flipped": data}[damage])
     with pytest.raises(CorruptFileError):
         PagedCache.load(path, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("llama", {"kv_dtype": "rot4"}), ("gemma2", {}), ("llama", {"streaming": Streaming(100, 3)})],
+)
+@pytest.mark.parametrize("block_size", [32, 128])
+@torch.no_grad()
+def test_rows_that_share_blocks_are_saved_once_and_share_them_again(family, options, block_size, path):
+    model, other = patched(family, **options), patched(family, block_size=block_size, **options)
+    cache = PagedCache(model).prefill(model, tokens(1, 700), chunk_tokens=64)
+    for count in (40, 27):  # a tree of rows, whose last forks are whole copies
+        cache.batch_repeat_interleave(2)
+        model(tokens(len(cache.token_ids), count, seed=count), cache=cache)
+    cache.batch_select_indices(torch.tensor([3, 0, 1, 2, 0, 3]))
+    cache.save(path)
+    loaded = PagedCache.load(path, other)
+    assert path.stat().st_size < cache.stats().used_bytes + 6 * 767 * 12 + 20_000
+    assert loaded.stats().used_bytes <= cache.stats().used_bytes * (1 if block_size == 32 else 1.6)
+    assert torch.equal(other(tokens(6, 3), cache=loaded).logits, model(tokens(6, 3), cache=cache).logits)
+
+
+def test_saved_beams_load_under_the_cap_that_they_were_made_under(path):
+    model = patched("llama", max_tokens=512)
+    cache = run(model, tokens(1, 300), num_beams=4).cache
+    cache.save(path)
+    assert PagedCache.load(path, model).stats() == cache.stats()
+
+
+def test_a_difference_in_the_config_or_the_dtype_is_named(path):
+    model = twins("llama")[1]
+    PagedCache(model).prefill(model, tokens(1, 40)).save(path)
+    other = kvstore.patch(build("llama", rms_norm_eps=1e-3))
+    with pytest.raises(ValueError, match=r"rms_norm_eps = 1e-06, but this model's has 0.001"):
+        PagedCache.load(path, other)
+    assert PagedCache.load(path, other, check_config=False).get_seq_length() == 40
+    with pytest.raises(ValueError, match=r"dtype torch.float32, but the model has torch.bfloat16"):
+        PagedCache.load(path, patched("llama").bfloat16())
+
+
+@pytest.mark.parametrize("newer_saves", [False, True])
+def test_a_setting_that_one_side_lacks_counts_unless_it_has_its_default(newer_saves, path, monkeypatch):
+    model, to_dict = patched("llama"), transformers.LlamaConfig.to_dict
+
+    def as_version(value, work):
+        """`value` is that of a setting whose default is 7, or None in a version that has no such setting."""
+        with monkeypatch.context() as version:
+            added = {id(model.config): value}
+            if value is not None:
+                version.setattr(
+                    transformers.LlamaConfig, "to_dict", lambda c: {**to_dict(c), "new": added.get(id(c), 7)}
+                )
+            return work()
+
+    def save_and_load(value):
+        as_version(value if newer_saves else None, lambda: PagedCache(model).prefill(model, tokens(9)).save(path))
+        return as_version(None if newer_saves else value, lambda: PagedCache.load(path, model))
+
+    assert save_and_load(7).get_seq_length() == 9
+    with pytest.raises(ValueError, match="new = "):
+        save_and_load(8)

@@ -7,7 +7,7 @@ import transformers
 import kvstore
 from kvstore import CacheFullError, UnsupportedModelError
 from kvstore.hf import Scheduler, generate_batch
-from tests.hf.models import DECODERS, HYBRIDS, patched, stock, tokens, twins
+from tests.hf.models import DECODERS, HYBRIDS, build, patched, stock, tokens, twins
 from tests.hf.test_reuse import adapted, count_tokens
 
 PROMPTS = [tokens(length, seed=length).tolist() for length in (40, 1, 75, 9, 31)]
@@ -173,3 +173,81 @@ def test_lengths_may_come_as_a_tensor_or_in_a_generation_config():
     assert generate_batch(model, prompts, torch.tensor([4, 3])) == expected
     config = transformers.GenerationConfig(max_length=6)
     assert generate_batch(model, prompts, generation_config=config) == expected
+
+
+def refuse_at(length):
+    def processor(ids, scores):
+        if ids.shape[1] == length:
+            raise ZeroDivisionError("no such luck")
+        return scores
+
+    return processor
+
+
+def drain_with_errors(scheduler):
+    results, errors = {}, []
+    while len(scheduler):
+        try:
+            drain(scheduler, results)
+        except Exception as error:
+            errors.append(error)
+    return results, errors
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "error"),
+    [
+        ([4, 5], {"logits_processor": [refuse_at(4)]}, ZeroDivisionError),
+        ([4, 5], {"logits_processor": [lambda _, scores: scores * torch.nan], "do_sample": True}, RuntimeError),
+        ([4] * 62, {}, IndexError),  # outgrows the model's positions inside a shared pass
+    ],
+)
+def test_a_requests_own_fault_ends_it_alone(prompt, options, error):
+    model = kvstore.patch(build("gpt2", n_positions=64))
+    scheduler = Scheduler(model)
+    for own, more in ((PROMPTS[0], {}), (prompt, options), (PROMPTS[3], {})):
+        scheduler.add(own, 8, **more)
+    results, (raised,) = drain_with_errors(scheduler)
+    assert isinstance(raised, error) and raised.request == 1 and str(raised).startswith("request 1: ")
+    assert [results[0], results[2]] == [alone(model, own, max_new_tokens=8) for own in (PROMPTS[0], PROMPTS[3])]
+    assert scheduler.stats().used_bytes == 0
+    scheduler.cancel(1)
+
+
+def test_a_fault_of_the_model_ends_no_request():
+    model = patched("llama")
+    scheduler = Scheduler(model)
+    for prompt in PROMPTS:
+        scheduler.add(prompt, 3)
+    with model.lm_head.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError, match=r"^division"):
+        scheduler.step()
+    assert drain(scheduler) == [alone(stock("llama"), prompt, max_new_tokens=3) for prompt in PROMPTS]
+
+
+def test_generate_batch_finishes_the_other_prompts_before_it_raises():
+    reference, model = twins("llama")
+    with pytest.raises(ZeroDivisionError, match="request 1") as raised:
+        generate_batch(model, PROMPTS[:3], 4, logits_processor=[refuse_at(2)])
+    assert raised.value.results[::2] == [alone(reference, prompt, max_new_tokens=4) for prompt in PROMPTS[:3:2]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"bad_words_ids": [[500]]}, {"forced_eos_token_id": 500}, {"do_sample": True, "seed": "x"}, {"num_beams": 0}],
+    ids=str,
+)
+def test_options_that_do_not_fit_the_model_are_refused_when_added(options):
+    scheduler = Scheduler(twins("llama")[1])
+    with pytest.raises(ValueError):
+        scheduler.add([3, 4], 1, **options)
+    assert len(scheduler) == 0
+
+
+def test_a_prefix_outlives_the_request_that_read_it():
+    reference, model = twins("llama")
+    prompts = [tokens(1000).tolist() + tokens(2, seed=seed).tolist() for seed in range(1, 17)]
+    scheduler = Scheduler(model, max_running=3)
+    for prompt in prompts:
+        scheduler.add(prompt, 1)
+    assert drain(scheduler)[::5] == [alone(reference, prompt, max_new_tokens=1) for prompt in prompts[::5]]
+    assert (scheduler.stats().read_tokens, scheduler.stats().used_bytes) == (1002 + 15 * 10, 0)

@@ -8,7 +8,7 @@ import torch
 import kvstore
 from kvstore import Streaming, UnsupportedModelError
 from kvstore.hf import PagedCache
-from tests.hf.models import assert_close, assert_same_run, build, left_padded, patched, run, stock, tokens
+from tests.hf.models import assert_close, assert_same_run, build, build_vision, left_padded, patched, run, stock, tokens
 
 STREAM = Streaming(window=12, sink_tokens=3)
 ONE_LAYER = {
@@ -108,3 +108,8 @@ def test_a_stream_speculates_and_rolls_back_as_it_decodes():
     expected = run(model, prompt, max_new_tokens=12)
     cache = PagedCache(model).prefill(model, prompt, chunk_tokens=64)
     assert_same_run(run(model, prompt, max_new_tokens=12, prompt_lookup_num_tokens=4, cache=cache), expected)
+
+
+def test_a_model_that_rotates_by_several_axes_is_refused_for_streaming():
+    with pytest.raises(UnsupportedModelError, match="streaming"):
+        kvstore.patch(build_vision("qwen2_vl"), streaming=STREAM)

@@ -221,3 +221,13 @@ def test_varlen_names_a_wrong_argument(default_backend, wrong):
     call = {"cu_seqlens_q": ints(0, 3, 6), "cu_seqlens_k": ints(0, 3, 6), "max_seqlen_q": 3, "max_seqlen_k": 3} | wrong
     with pytest.raises(ValueError, match=next(iter(wrong))):
         flash_attn_varlen_func(x, x, x, **call)
+
+
+def test_an_overrun_of_the_block_table_names_it_and_is_a_runtime_error_too():
+    k_cache, v_cache = torch.zeros(2, 4, 16, 1, 8)
+    q, k, v = torch.randn(3, 1, 1, 1, 8)
+    table = torch.tensor([[0, 1]], dtype=torch.int32)
+    for error in (RuntimeError, ValueError):
+        with pytest.raises(error, match="block_table has 2 pages of 16 slots"):
+            flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=32, block_table=table)
+    assert not k_cache.any()

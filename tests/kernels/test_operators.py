@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import kvstore
 from tests.support.accuracy import assert_attention, assert_same
-from tests.support.op_calls import OPERATORS, ints, ops, valid_calls
+from tests.support.op_calls import FUSED, OPERATORS, ints, ops, valid_calls
 
 REFUSED = (ValueError, IndexError)
 
@@ -25,7 +25,7 @@ def test_every_operator_has_a_call_here():
     registered = {
         name.removeprefix("kvstore::") for name in torch._C._dispatch_get_all_op_names() if "kvstore::" in name
     }
-    assert {name for name in registered if "backward" not in name} == set(OPERATORS)
+    assert {name for name in registered if "backward" not in name} == {*OPERATORS, FUSED}
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -192,3 +192,9 @@ def test_an_operator_lets_other_threads_run(name):
     finally:
         sys.setswitchinterval(interval)
     assert ran_meanwhile
+
+
+def test_a_result_that_cannot_be_allocated_is_out_of_memory():
+    outs, lses = torch.zeros(1, 1, 1).expand(1, 2**31 - 1, 576), torch.zeros(1, 1).expand(1, 2**31 - 1)
+    with pytest.raises(torch.OutOfMemoryError, match="no room for its result"):
+        run("merge", {"outs": outs, "lses": lses})

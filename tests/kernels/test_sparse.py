@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import kvstore
+from kvstore.retrieval.selection import Retrieval
 from tests.support import reference
 from tests.support.accuracy import FORMATS, assert_attention, assert_same
 from tests.support.batch import Batch
@@ -285,3 +286,13 @@ def test_a_top_p_too_small_for_float32_still_stops_at_once(backend):
     least, small = (chosen(batch, batch.seqs[0], q, sparse=small_sparse(top_p=top_p)) for top_p in (1e-50, 1e-9))
     assert least == small
     assert len(least[0]) < 100
+
+
+def test_a_prompt_beside_a_sparse_token_gets_no_list_of_keys(default_backend, monkeypatch):
+    batch, counts = sparse_batch(default_backend, [600, 900, 700]), [1, 300, 1]
+    q, mask, lists, choose = batch.queries(302), torch.rand(302, 1, 900) < 0.9, [], Retrieval.choose
+    monkeypatch.setattr(Retrieval, "choose", lambda *args, **more: lists.append(choose(*args, **more)) or lists[-1])
+    found = batch.cache.attend(0, batch.cache.view(batch.seqs, counts), q, mask=mask)
+    assert [len(keys) for keys in lists] == [2]
+    rows = zip(batch.seqs, q.split(counts), mask.split(counts), strict=True)
+    assert torch.equal(found, torch.cat([batch.attend(seq, own, mask=part)[0] for seq, own, part in rows]))

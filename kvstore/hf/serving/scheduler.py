@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 
 from kvstore.errors import CacheFullError, UnsupportedModelError, checked_int
 from kvstore.hf.cache import PROGRESS_DELAY_SECONDS, PagedCache, checked_ids, restart
-from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.model.identity import PER_CALL, Identity
 from kvstore.hf.model.layout import Patch, patch_of
 from kvstore.hf.serving.decoding import make_decoder
@@ -19,6 +18,7 @@ from kvstore.hf.serving.packed import Chunk, run_packed
 from kvstore.hf.serving.requests import PrefixIndex, Request, prefixes_of
 from kvstore.hf.step.inputs import PREFILL_CHUNK_TOKENS
 from kvstore.hf.storage.store import Row, Store
+from kvstore.interrupts import uninterrupted
 from kvstore.retrieval.settings import OBSERVED_QUERIES, uses_importance
 
 Work = list[tuple[Request, int]]  # with the tokens that each of its rows reads

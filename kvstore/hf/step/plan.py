@@ -11,12 +11,12 @@ from kvstore.blocks.pool import Pool
 from kvstore.blocks.staging import Staging
 from kvstore.blocks.step import Span, Step, StepShape
 from kvstore.errors import UnsupportedModelError
-from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.model.identity import Identity
 from kvstore.hf.model.layout import Options
 from kvstore.hf.model.masks import Rule
 from kvstore.hf.storage.batch import Batch, Unread
 from kvstore.hf.storage.store import PAD, Row
+from kvstore.interrupts import uninterrupted
 from kvstore.native.operators import mark_dynamic
 from kvstore.retrieval.settings import Sparse
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.reuse.digests import digests_of
 from kvstore.hf.storage.store import Row, Store
+from kvstore.interrupts import uninterrupted
 
 MOST_UNREAD_STEPS = 1024  # each holds a few small tensors, and reading them makes a GPU wait
 

@@ -14,10 +14,10 @@ from kvstore.blocks.staging import Staging
 from kvstore.cache import KVCache, cache_beside
 from kvstore.errors import checked_int
 from kvstore.hf import compat
-from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.model.identity import Identity
 from kvstore.hf.model.layout import LayerSpec, Options, Patch
 from kvstore.hf.model.probe import current_layout
+from kvstore.interrupts import uninterrupted
 from kvstore.native.formats import parse_kv_dtype
 from kvstore.options import Streaming
 from kvstore.retrieval.settings import Sparse

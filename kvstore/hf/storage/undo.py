@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from kvstore.blocks.step import Sequence
-from kvstore.hf.interrupts import uninterrupted
 from kvstore.hf.storage.batch import Batch
 from kvstore.hf.storage.store import Row
+from kvstore.interrupts import uninterrupted
 
 Result = TypeVar("Result")
 
