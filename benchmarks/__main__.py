@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks import dense, disk, footprint, model_peers, model_suites, overhead, plot, shapes, variants
+from benchmarks import dense, disk, footprint, growth, model_peers, model_suites, overhead, plot, shapes, variants
 from benchmarks.peers import ggml, vllm
 from benchmarks.suite import Suite
 from kvstore.bench import machine
@@ -31,6 +31,8 @@ SUITES = {
         variants.million,
         footprint.memory,
         disk.disk,
+        growth.growth,
+        model_suites.generate,
         model_suites.model_decode,
         model_suites.model_prefill,
         model_suites.batch,

@@ -13,8 +13,6 @@ from kvstore.bench.timing import Case
 from kvstore.hf import PagedCache
 from tests.support.accuracy import relative_rms
 
-DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
-
 
 def load_model(dtype: torch.dtype) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(quality.MODEL, dtype=dtype)

@@ -1,5 +1,6 @@
 """A patched model beside llama.cpp, and beside transformers' `QuantizedCache`."""
 
+import statistics
 import tempfile
 import time
 from functools import partial
@@ -10,33 +11,32 @@ import torch
 import transformers
 
 from benchmarks.model import Steps, load_model, load_tokenizer, patched, text_ids
+from benchmarks.model_suites import TokenClock
 from benchmarks.peers import llama_cpp as llama
 from benchmarks.suite import AbsentError, Suite, fastest
 from kvstore.bench.timing import Case, Timing
-from kvstore.cli.answer import TimedStreamer
 
 PROMPT_TOKENS, NEW_TOKENS = 4096, 32
+LLAMA_PROMPT_TOKENS = (4096, 8000)
 LLAMA_SETTINGS = {
     "f16 cache, flash attention": "-fa on",
     "f16 cache, plain attention": "-fa off",
     "q8_0 cache": "-fa on -ctk q8_0 -ctv q8_0",
 }
-# The weights' dtype and the cache's format.
-OUR_SETTINGS = {"f32 weights, f16 cache": (torch.float32, "f16"), "f16 weights, f16 cache": (torch.float16, "f16")}
+# The weights' dtype, and the options of `patch`.
+OUR_SETTINGS = {
+    "bf16 weights": (torch.bfloat16, {}),
+    "bf16 weights, compile=True": (torch.bfloat16, {"compile": True}),
+    "f16 weights, compile=True": (torch.float16, {"compile": True}),
+}
 
 
-class _SilentStreamer(TimedStreamer):
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        """Only the times are wanted."""
-
-
-def _generate(dtype: torch.dtype, kv_dtype: str, ids: torch.Tensor, tokenizer: Any) -> llama.Answer:
-    model, streamer = patched(load_model(dtype), kv_dtype=kv_dtype), _SilentStreamer(tokenizer)
-    model.generate(ids[:, :2], max_new_tokens=2)  # llama.cpp warms up too
-    start = time.perf_counter()
-    out = model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False, streamer=streamer)
+def _generate(model: Any, ids: torch.Tensor, tokenizer: Any) -> llama.Answer:
+    model.generate(ids[:, :2], max_new_tokens=3)  # llama.cpp warms up too
+    clock, start = TokenClock(), time.perf_counter()
+    out = model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False, streamer=clock)
     text = tokenizer.decode(out[0, ids.shape[1] :])
-    return llama.Answer(text, 1e3 * (streamer.times[0] - start), 1e3 / streamer.tokens_per_second())
+    return llama.Answer(text, 1e3 * (clock.times[1] - start), statistics.mean(clock.step_ms()))
 
 
 def _llama_answers(suite: Suite, ids: torch.Tensor, tokenizer: Any) -> dict[str, llama.Answer]:
@@ -54,15 +54,20 @@ def _llama_answers(suite: Suite, ids: torch.Tensor, tokenizer: Any) -> dict[str,
 
 
 def llama_cpp(suite: Suite) -> None:
-    """SmolLM2-135M end to end beside llama.cpp: a prompt of 4,096 tokens, then 32 greedy ones."""
-    ids, tokenizer = text_ids(PROMPT_TOKENS), load_tokenizer()
-    ours = {f"kvstore {name}": settings for name, settings in OUR_SETTINGS.items()}
-    answers = {name: _generate(*settings, ids, tokenizer) for name, settings in ours.items() if suite.wants(name)}
+    """SmolLM2-135M with 16-bit weights beside llama.cpp: a prompt of 4,096 or 8,000 tokens, then 32 greedy ones."""
+    settings = {f"kvstore {name}": own for name, own in OUR_SETTINGS.items()}
+    models = {name: patched(load_model(dtype), **own) for name, (dtype, own) in settings.items() if suite.wants(name)}
+    for tokens in LLAMA_PROMPT_TOKENS:
+        _beside_llama(suite, models, text_ids(tokens), load_tokenizer())
+
+
+def _beside_llama(suite: Suite, models: dict[str, Any], ids: torch.Tensor, tokenizer: Any) -> None:
+    answers = {name: _generate(model, ids, tokenizer) for name, model in models.items()}
     try:
         answers |= _llama_answers(suite, ids, tokenizer)
     except AbsentError as error:
         suite.note_absent("llama.cpp", error)
-    for part, field in (("the prompt", "prompt_ms"), ("a new token", "token_ms")):
+    for part, field in ((f"{ids.shape[1]:,} tokens", "prompt_ms"), (f"a token after {ids.shape[1]:,}", "token_ms")):
         ms = {name: suite.add(Timing.of(f"{name}: {part}", [getattr(own, field)])) for name, own in answers.items()}
         speed = fastest(ms, "llama.cpp") / fastest(ms, "kvstore")
         suite.judge(f"{part}: speed over llama.cpp, each in its fastest setting", speed, ">", 1)

@@ -1,9 +1,11 @@
 """Whole models, patched beside stock: decoding, prefill, continuous batching, beams, saved caches and streaming."""
 
+import copy
 import math
 import tempfile
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,9 @@ import torch
 import transformers
 
 import kvstore
-from benchmarks.model import DTYPES, Steps, load_model, patched, text_ids
+from benchmarks.model import Steps, load_model, patched, text_ids
 from benchmarks.suite import Suite
-from kvstore.bench.timing import Case
+from kvstore.bench.timing import Case, Timing
 from kvstore.hf import PagedCache, generate_batch
 from tests.support.accuracy import relative_rms
 
@@ -23,21 +25,50 @@ LOSSY = {"q8_0": {"kv_dtype": "q8_0"}, "rot4": {"kv_dtype": "rot4"}, "sparse 1,0
 
 
 def model_decode(suite: Suite) -> None:
-    """One decode step of SmolLM2-135M after 16 to 8,000 tokens of text."""
-    for name, dtype in DTYPES.items():
-        stock, ids = load_model(dtype), text_ids(LONG_CONTEXT + 1)
-        layers = stock(ids[:, :-1], use_cache=True, logits_to_keep=1).cache.layers
-        for context in (16, 512, LONG_CONTEXT):
-            past = [(layer.keys[:, :, :context], layer.values[:, :, :context]) for layer in layers]
-            steps, label = Steps(stock, past, ids[:, context : context + 1]), f"{name}, {context:,} tokens"
-            cases = {f"stock {label}": steps.stock, f"kvstore {label}": steps.ours}
-            headline = (name, context) == ("bf16", LONG_CONTEXT)
-            if headline:
-                cases |= {f"kvstore {label}, {each}": partial(steps.ours, **own) for each, own in LOSSY.items()}
-            theirs, ours, *_ = suite.time(cases, rounds=41, cold=False, case_seconds=3).values()
-            suite.at_most(f"{label}: time over stock's", ours / theirs, 1)
-            if headline:
-                suite.at_least(f"{label}: tokens/s over stock's", theirs / ours, 3)
+    """One forward pass of SmolLM2-135M in bf16 after 8,000 tokens of text, with caches that lose something."""
+    stock, ids = load_model(torch.bfloat16), text_ids(LONG_CONTEXT + 1)
+    layers = stock(ids[:, :-1], use_cache=True, logits_to_keep=1).cache.layers
+    steps = Steps(stock, [(layer.keys, layer.values) for layer in layers], ids[:, -1:])
+    cases = {f"kvstore {name}": partial(steps.ours, **own) for name, own in {"bf16": {}, **LOSSY}.items()}
+    suite.time({"stock": steps.stock, **cases}, rounds=41, cold=False, case_seconds=3)
+
+
+class TokenClock:
+    """A streamer that notes when each token comes."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def step_ms(self) -> list[float]:
+        """The first two times are the prompt's, and the token's that follows from it."""
+        return [1e3 * (later - earlier) for earlier, later in pairwise(self.times[1:])]
+
+
+def generate(suite: Suite) -> None:
+    """A new token of SmolLM2-135M in bf16 through `generate`, after 16 and 8,000 tokens of text."""
+    stock = load_model(torch.bfloat16)
+    models = {"stock": stock, "patched": patched(stock), "compile=True": patched(stock, compile=True)}
+    for context, rounds in ((16, 60), (LONG_CONTEXT, 12)):
+        ids, reader = text_ids(context), models["patched"]
+        caches = {"stock": PagedCache(reader).prefill(reader, ids[:, :-1], progress=False).to_dynamic()}
+        caches |= {name: PagedCache.from_dynamic(caches["stock"], models[name]) for name in list(models)[1:]}
+        times: dict[str, list[float]] = {name: [] for name in models}
+        for number in range(1 + (suite.rounds or rounds)):  # short turns, so that all meet the same noise
+            for name, model in models.items():
+                clock = TokenClock()
+                model.generate(ids, cache=copy.deepcopy(caches[name]), max_new_tokens=7, streamer=clock)
+                times[name] += clock.step_ms() if number else []
+        theirs, eager, compiled = (suite.add(Timing.of(f"{x}, {context:,} tokens", ms)) for x, ms in times.items())
+        suite.at_least(f"{context:,} tokens: patched speed over stock's", theirs / eager, 1 if context == 16 else 3)
+        suite.at_least(
+            f"{context:,} tokens: compiled speed over stock's", theirs / compiled, 1.5 if context == 16 else 5
+        )
 
 
 def _prompt(model: Any, ids: torch.Tensor, stock: Any) -> Case:

@@ -1,4 +1,4 @@
-"""A small chat model answers a question about a long document, first as it comes and then patched."""
+"""A small chat model answers a question about a long document, as it comes, patched, and compiled."""
 
 import argparse
 import sys
@@ -42,20 +42,29 @@ def main() -> None:
     print(f"{arguments.model} reads {length:,} tokens of the Python reference.\nQuestion: {QUESTION}")
 
     rows = []
-    for name, kv_dtype in (("stock", None), ("kvstore", "auto"), ("kvstore q8_0", "q8_0")):
-        if kv_dtype is not None:
-            kvstore.patch(model, kv_dtype=kv_dtype)
+    settings = {
+        "stock": None,
+        "kvstore": {},
+        "kvstore q8_0": {"kv_dtype": "q8_0"},
+        "kvstore compiled": {"compile": True},
+    }
+    for name, own in settings.items():
+        if own is not None:
+            kvstore.patch(model, **own)
+        if own and own.get("compile"):
+            print("\ncompiling the decode step, which takes about a minute the first time", end="", flush=True)
+            model.generate(**{key: x[:, :8] for key, x in inputs.items()}, min_new_tokens=3, max_new_tokens=3)
         print(f"\n{name}: ", end="", flush=True)
         streamer, start = TimedStreamer(tokenizer), time.perf_counter()
         options = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False, "return_dict_in_generate": True}
         cache = model.generate(**inputs, **options, streamer=streamer).cache
-        used = cache.stats().used_bytes if kv_dtype else sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
+        used = sum(x.keys.nbytes + x.values.nbytes for x in cache.layers) if own is None else cache.stats().used_bytes
         rows.append((name, length / (streamer.times[0] - start), streamer.tokens_per_second() or 0.0, used / 1e6))
 
     about = kvstore.info()
-    print(f"\n{'':14}{'prompt tokens/s':>17}{'decode tokens/s':>17}{'cache MB':>10}")
+    print(f"\n{'':18}{'prompt tokens/s':>17}{'decode tokens/s':>17}{'cache MB':>10}")
     for name, prompt_speed, decode_speed, megabytes in rows:
-        print(f"{name:14}{prompt_speed:17.0f}{decode_speed:17.1f}{megabytes:10.0f}")
+        print(f"{name:18}{prompt_speed:17.0f}{decode_speed:17.1f}{megabytes:10.0f}")
     print(f"back end: {about['cpu_isa']}, {about['threads']} threads")
 
 

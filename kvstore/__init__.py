@@ -9,7 +9,6 @@ from .blocks.step import Step
 from .cache import KVCache
 from .errors import CacheFullError, CorruptFileError, UnsupportedModelError
 from .flash import flash_attn_varlen_func, flash_attn_with_kvcache
-from .native import backends as _backends
 from .native.backends import info
 from .native.merge import merge_states
 from .options import RelativeBias, RelativeKV, Rope, Streaming, alibi_slopes
@@ -18,8 +17,8 @@ from .retrieval.settings import Sparse
 if TYPE_CHECKING:
     from . import distributed as distributed
     from . import hf as hf
-    from .hf import patch as patch
-    from .hf import unpatch as unpatch
+    from .hf.patch import patch as patch
+    from .hf.patch import unpatch as unpatch
 
 # `patch`, `unpatch` and `hf` are public too. They are left out so that `import *` does not need transformers.
 __all__ = [
@@ -39,9 +38,6 @@ __all__ = [
     "info",
     "merge_states",
 ]
-
-_backends.load_cuda()
-_backends.apply_forced_isa()
 
 
 def __getattr__(name: str) -> Any:

@@ -83,7 +83,7 @@ class KVCache:
             )
         self.pool.reserve(max_blocks or 0, exactly=True)
         self.sequences = Sequences(self.pool, max_blocks, self.window, self.sink_tokens)
-        self.retrieval = sparse and Retrieval(sparse, self.pool)
+        self.retrieval = Retrieval(sparse, self.pool) if sparse else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("a KVCache cannot be copied or pickled: use fork(), or save() and load()")

@@ -123,9 +123,9 @@ class Filled:
     """A cache holding the shape's tokens, by default in enough layers to outgrow the L3."""
 
     def __init__(self, shape: Shape, kv_dtype: KVDtype = "bf16", layers: int | None = None, **options: Any) -> None:
-        make = functools.partial(
-            KVCache, num_kv_heads=shape.kv_heads, head_dim=shape.head_dim, kv_dtype=kv_dtype, **options
-        )
+        def make(count: int) -> KVCache:
+            return KVCache(count, shape.kv_heads, shape.head_dim, kv_dtype=kv_dtype, **options)
+
         self.layers = layers or copies_beyond_l3(make(1).stats().block_bytes * shape.batch * -(-shape.length // 32))
         self.shape, self.kv_dtype, self.cache = shape, kv_dtype, make(self.layers)
         self.q = shape.q(FLOAT_DTYPES.get(parse_kv_dtype(kv_dtype)[0], torch.bfloat16))

@@ -88,7 +88,7 @@ class Step:
         table = np.zeros((self.shape.batch, self.shape.columns), np.int32)
         for row, span in zip(table, spans, strict=False):
             row[: len(span.sequence.blocks)] = span.sequence.blocks
-        self.arrays = {
+        self.arrays: dict[str, np.ndarray] = {
             "block_table": table,
             "cache_seqlens": np.array([span.length for span in spans] + unused, np.int32),
             "cu_seqlens_q": np.array(starts + starts[-1:] * len(unused), np.int32),

@@ -57,7 +57,8 @@ def _whole(saved: Saved, number: int, part: str) -> Tensors:
     """A sequence's tensors, with the tokens that it shares put back."""
     own = dict(saved[str(number), part])
     pieces = {name: [own[name]] for name in _TOKENS_EACH if name in own}
-    (number, stop), tensors = _shared(own, number), own
+    tensors: Tensors = own
+    number, stop = _shared(own, number)
     while stop:
         tensors = saved[str(number), part]
         number, start = _shared(tensors, number)

@@ -54,10 +54,10 @@ def patch(
         raise ValueError("sparse and streaming exclude each other: one keeps every token and the other drops them")
     if compile := checked_bool("compile", compile):
         in_python = [name for name, value in (("on_attend", on_attend), ("offload", offload)) if value is not None]
-        if name := next(iter(in_python), sparse and stateful_field(sparse)):
+        if setting := next(iter(in_python), stateful_field(sparse) if sparse else None):
             raise ValueError(
-                f"compile=True cannot be combined with {name}, which needs Python inside a step: compile model.forward"
-                " by hand instead"
+                f"compile=True cannot be combined with {setting}, which needs Python inside a step: compile"
+                " model.forward by hand instead"
             )
     target = unwrap(model)
     earlier: Patch | None = vars(target).get(PATCH_ATTRIBUTE)

@@ -87,7 +87,7 @@ def _isa(variant: str) -> str:
     return variant.partition("_")[0]
 
 
-def apply_forced_isa() -> None:
+def _apply_forced_isa() -> None:
     name = os.environ.get("KVSTORE_ISA", "").strip().lower()
     if not name:
         return
@@ -107,3 +107,7 @@ def info() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "cuda": load_cuda() is None,
     }
+
+
+load_cuda()
+_apply_forced_isa()

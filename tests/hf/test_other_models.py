@@ -1,4 +1,4 @@
-"""Every causal language model in transformers either matches stock or is refused."""
+"""The causal language models in transformers, by name: those that match stock, and those that are refused."""
 
 import copy
 
@@ -10,6 +10,23 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import kvstore
 from tests.hf.models import DECODERS, VOCABULARY, WINDOW, assert_close, left_padded, run
 
+ACCEPTED = """
+    afmoe apertus apertus1p5_text arcee aria_text bart beam bert bert-generation bigbird_pegasus biogpt bitnet
+    blenderbot-small camembert codegen cohere cohere2 cohere2_moe ctrl cwm data2vec-text electra emu3 ergo ernie
+    ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon flex_olmo flint fuyu gemma gemma4 gemma4_text
+    gemma4_unified gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite gpt-sw3 gpt_bigcode gptj granite granite_swa
+    granitemoe granitemoe_swa granitemoeshared helium hrm_text hy_v3 hyperclovax inkling_text internlm3 iquestcoder
+    jais2 kolibri1 laguna lara_mini lfm3 llama4 marian mbart mellum minicpm3 minicpm5_moe minimax_m2
+    minimax_m3_vl_text ministral3 moshi nanochat nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt param2moe pegasus
+    persimmon phi plbart qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe roberta roberta-prelayernorm
+    roc_bert sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm starcoder2 vaultgemma whisper xlm-roberta
+    xlm-roberta-xl
+"""
+REFUSED = """
+    axk2 big_bird bloom cpmant deepseek_v32 deepseek_v4 diffllama doge falcon_mamba glm_moe_dsa gpt_neox_japanese
+    hy_v4 jetmoe mamba megatron-bert minimax mllama modernbert-decoder mpt mvp openai-gpt prophetnet qwen4 qwen4_moe
+    qwen4_moe_text qwen4_text recurrent_gemma rembert roformer trocr xglm xlnet
+"""
 MOST_PARAMETERS = 30_000_000
 SMALL = {
     VOCABULARY: ["vocab_size", "vocab_size_per_layer_input"],
@@ -54,18 +71,47 @@ def results(model):
     return logits, run(model, **inputs, max_new_tokens=3, num_beams=2, eos_token_id=None, do_sample=False).logits
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - set(DECODERS)))
+def small_model(family):
+    config = AutoConfig.for_model(family, **small_settings(AutoConfig.for_model(family)))
+    with torch.device("meta"):
+        size = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+    assert size < MOST_PARAMETERS, "too large"
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+
+
+def sampled(families):
+    """Every tenth runs by default."""
+    return [name if n % 10 == 0 else pytest.param(name, marks=pytest.mark.slow) for n, name in enumerate(families)]
+
+
+@pytest.mark.parametrize("family", sampled(ACCEPTED.split()))
 @torch.no_grad()
-def test_matches_stock_or_is_refused(family):
+def test_an_accepted_family_matches_stock(family):
+    model = small_model(family)
+    expected = results(model)
+    assert_close(results(kvstore.patch(model)), expected)
+
+
+@pytest.mark.parametrize("family", sampled(REFUSED.split()))
+@torch.no_grad()
+def test_a_refused_family_stays_as_it_was(family):
+    model = small_model(family)
+    expected = results(model)
+    with pytest.raises(kvstore.UnsupportedModelError):
+        kvstore.patch(model)
+    torch.testing.assert_close(results(model), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - {*DECODERS, *(ACCEPTED + REFUSED).split()})
+)
+@torch.no_grad()
+def test_any_other_family_matches_stock_or_is_refused(family):
     try:
-        config = AutoConfig.for_model(family, **small_settings(AutoConfig.for_model(family)))
-        with torch.device("meta"):
-            size = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
-        assert size < MOST_PARAMETERS, "too large"
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+        model = small_model(family)
         expected = results(model)
-    except Exception as error:
+    except Exception as error:  # nothing of kvstore has run yet
         pytest.skip(f"the stock model does not run on a shrunken config: {type(error).__name__}")
     try:
         kvstore.patch(model)

@@ -48,12 +48,11 @@ def _described(pools: Pools, identity: Identity) -> dict[str, Any]:
 def save(patch: Patch | None, batch: Batch, recurrent: list[Any], path: FilePath) -> None:
     """Write the rows of `batch`, with the identity that their keys were computed under, and the recurrent states."""
     pools, rows = batch.store.pools, batch.read_ids()
-    identity = next((row.identity for row in rows if row.identity and row.length), None) or (
-        patch and patch.identity(0)
-    )
+    now = patch.identity(0) if patch else None
+    identity = next((row.identity for row in rows if row.identity and row.length), now)
     if (model := pools.model()) is None or identity is None:
         raise ValueError("the model that this cache belongs to no longer exists, or is no longer patched")
-    if patch and patch.identity(0).weights == identity.weights:
+    if patch and now and now.weights == identity.weights:
         with patch.runtime.lock:
             patch.runtime.watcher.forget()
             if patch.identity(0).weights != identity.weights:

@@ -122,28 +122,28 @@ def _own_the_keys(patch: Patch, cache: PagedCache, inputs: Inputs, prefix: str) 
     changed = stored.difference(now) or (None if batch.store.pools.fits(patch) else "device")
     if changed is None:
         return now
-    rows = batch.read_ids()
-    again = None if prefix or PER_CALL in now.adapters else inputs_behind(rows, patch.model.device)
-    if again is None and any(row.length for row in rows):
+    again = None if prefix or PER_CALL in now.adapters else inputs_behind(batch.read_ids(), patch.model.device)
+    if again is None and any(row.length for row in batch.rows):
         raise ValueError(
             f"the model's {changed.replace('_', ' ')} changed after the cache's keys were computed, and ids alone"
             " do not tell its inputs: pass the whole prompt to generate or prefill, or reset() the cache"
         )
-    prompt_length, generating = batch.prompt_length, batch.generating
+    prompt_length = batch.prompt_length
     restart(cache, patch)
-    batch.prompt_length, batch.identified = prompt_length or (again and again["input_ids"].shape[1]), False
+    batch.prompt_length, batch.identified = prompt_length, False
     if again:
         with torch.no_grad(), scaled_for(patch.model, patch.rope_limit and length):
             patch.model.get_decoder()(**again, cache=cache, use_cache=True, return_dict=True)
         for row in batch.rows:
             row.identity = now
-    batch.prompt_length, batch.identified = prompt_length, generating
+    batch.identified = batch.generating
     return now
 
 
 def _plan(patch: Patch, batch: Batch, inputs: Inputs, prefix: str) -> Plan:
     """Check `inputs` against the cache, and describe their pass. A decode step's tensors are left on their device."""
-    tokens, mask = tokens_of(inputs, prefix), inputs.get(prefix + "attention_mask")
+    tokens = tokens_of(inputs, prefix)
+    mask: Any = inputs.get(prefix + "attention_mask")
     (rows, count), past = tokens.shape[:2], batch.slots
     if batch.rows and len(batch.rows) != rows:
         raise ValueError(f"the input has {rows} rows, but the cache has {len(batch.rows)}")

@@ -87,7 +87,7 @@ class Plan:
         self._note_origins()
         arrays: dict[torch.device, dict[Any, np.ndarray]] = {self.caches[0].device: self._row_arrays()}
         for index, (group, cache) in enumerate(zip(self.pools.groups, self.caches, strict=True)):
-            sparse = cache.retrieval and self.pools.sparse_for(group.keys[0], self.options.sparse)
+            sparse = self.pools.sparse_for(group.keys[0], self.options.sparse)
             self.sparse.append(cache.retrieval.settings(sparse) if cache.retrieval and sparse else None)
             if group.spec.rule or self.rows[0].cross_length:
                 self.steps[index] = self._step(index)
@@ -99,7 +99,8 @@ class Plan:
             if self._is_plain(index, step):
                 pool, keys = self.caches[index].pool, self.pools.groups[index].keys
                 self.plain.update({key: (pool, layer, step) for layer, key in enumerate(keys)})
-        self._counts_before = [(own.counts, own.counts.clone()) for cache in self.caches if (own := cache.retrieval)]
+        counters = [cache.retrieval.counts for cache in self.caches if cache.retrieval]
+        self._counts_before = [(counts, counts.clone()) for counts in counters]
         self.batch.in_pass, self.batch.plan, RUNNING[self.batch.model_id] = True, self, self
 
     def _is_plain(self, index: int, step: Step) -> bool:
