@@ -22,11 +22,14 @@ INCLUDES = $(shell $(RUN) -c "import sysconfig as s, pybind11 as p; \
 demo: $(VENV)/.extra-hf
 	$(RUN) examples/demo.py
 
+# Most tests are too small for threads, so two run at a time. Idle threads must then sleep, and not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(RUN) -m pytest -n 2 --dist loadfile
+
 test: $(VENV)/.extra-test
-	$(RUN) -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-full: $(VENV)/.extra-test
-	$(RUN) -m pytest -m "slow or not slow" $(ARGS)
+	$(PYTEST) -m "slow or not slow" $(ARGS)
 
 lint: $(VENV)/.extra-hf $(VENV)/.extra-lint
 	$(RUN) -m ruff check .

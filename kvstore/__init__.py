@@ -1,6 +1,7 @@
 """A paged, quantized, retrieval-sparse KV cache with flash decoding for PyTorch."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch  # noqa: F401 (the extension needs its libraries loaded)
@@ -38,6 +39,11 @@ __all__ = [
     "info",
     "merge_states",
 ]
+
+# Where pickles from the first release look for these.
+sys.modules.update(
+    {f"{__name__}.{kind.__name__.lower()}": sys.modules[kind.__module__] for kind in (Sparse, Streaming)}
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -167,7 +167,7 @@ class ShardedKVCache:
         return step
 
     def view(self, seqs: Iterable[int], counts: Iterable[int], *, decode: Iterable[bool] | None = None) -> ShardedStep:
-        call = self._ranks.checked(lambda: self._checked_step(seqs, counts, decode, writes=False))
+        call = self._checked_step(seqs, counts, decode, writes=False)
         return ShardedStep(self._local.view(call["seqs"], call["counts"], decode=call["decode"]), **call)
 
     def _checked_step(self, seqs: Any, counts: Any, decode: Any, writes: bool) -> dict[str, Any]:
@@ -232,6 +232,9 @@ class ShardedKVCache:
 
     def _queries(self, layer: int, step: Any, q: Any, options: Any) -> tuple[torch.Tensor, dict[str, Any]]:
         self._geometry.check_queries(q, self.device, self._check_step(layer, step))
+        if not (step.local.writes or step.plans):  # `view` sends nothing, so its ranks have yet to be compared
+            self._ranks.agree(step.call(layer, {}))
+            step.plans["agreed"] = True
         q, options = self._here((q.detach(), options))
         check_options(options, step, q, self.num_kv_heads)
         return q, options

@@ -1,5 +1,7 @@
 """The paged cache inside Hugging Face transformers models."""
 
+import sys
+
 try:
     import transformers  # noqa: F401
 except ModuleNotFoundError as error:
@@ -12,3 +14,7 @@ from kvstore.hf.patch import patch, unpatch
 from kvstore.hf.serving.scheduler import Scheduler, generate_batch
 
 __all__ = ["PagedCache", "Scheduler", "generate_batch", "patch", "unpatch"]
+
+# Where a pickle of a patched model from the first release looks for its parts.
+for _name in ("model.layout", "model.masks", "model.latent", "model.rotary", "step.forward"):
+    sys.modules[f"{__name__}.{_name.partition('.')[2]}"] = sys.modules[f"{__name__}.{_name}"]

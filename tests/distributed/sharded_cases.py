@@ -285,7 +285,7 @@ def differing_calls(group, shard):
     for call in (
         lambda: cache.extend([seq], [600 + rank]),
         lambda: cache.extend([seq], [-rank]),
-        lambda: cache.view([seq], [1 + rank]),
+        lambda: cache.attend(0, cache.view([seq], [1 + rank]), q.repeat(1 + rank, 1, 1)),
         lambda: cache.get(0, seq, rank),
         lambda: cache.attend(rank % 2, step, q),
         lambda: cache.attend(0, step, q, window=5 + rank),

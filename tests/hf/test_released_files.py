@@ -1,11 +1,14 @@
 """`PagedCache` files of the first release open whole, and only in the model that made them."""
 
+import pickle
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 from kvstore.hf import PagedCache
+from kvstore.hf.model.layout import patch_of
 from tests.hf.models import assert_same_run, count_tokens, run
 from tests.hf.released import CASES, fill, model_for, prompt
 
@@ -41,3 +44,16 @@ def test_a_released_file_opens_under_a_config_with_a_new_field_on_request():
     with pytest.raises(ValueError, match="check_config=False"):
         PagedCache.load(path, model)
     assert PagedCache.load(path, model, check_config=False).get_seq_length() == 40
+
+
+@pytest.mark.parametrize(("name", "old"), [("sparse", "sparse"), ("streaming", "streaming"), ("latent", "hf.latent")])
+def test_a_patched_model_that_the_first_release_pickled_runs(name, old):
+    """A real one would be tied to one transformers, so a new pickle gets the old names and loses the new fields."""
+    model = model_for(name)
+    expected = run(model, **prompt())
+    del vars(patch_of(model).options)["compile"], model.forward.compiles
+    data = re.sub(rb"kvstore\.hf\.(model|step)\.", b"kvstore.hf.", pickle.dumps(model, protocol=3))
+    data = data.replace(b"kvstore.retrieval.settings\n", b"kvstore.sparse\n")
+    data = data.replace(b"kvstore.options\n", b"kvstore.streaming\n")
+    assert f"kvstore.{old}\n".encode() in data
+    assert_same_run(run(pickle.loads(data), **prompt()), expected)

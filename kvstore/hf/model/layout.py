@@ -78,9 +78,6 @@ class Runtime:
         self.compiled_pools: Any = None  # kept between caches, as a CUDA graph holds their addresses
         self.compiled: Any = None
 
-    def __reduce__(self) -> Any:
-        return Runtime, ()
-
 
 @dataclass(eq=False)
 class Patch:
@@ -93,6 +90,12 @@ class Patch:
     overrides: list[tuple[Any, str, Any, Any]] = field(default_factory=list)  # module, name, before, ours
     active: bool = True
     runtime: Runtime = field(default_factory=Runtime)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, runtime=Runtime())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "runtime"}
 
     @property
     def rope_limit(self) -> int | None:

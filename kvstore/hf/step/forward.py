@@ -32,6 +32,8 @@ class PagedForward:
     Wrapping the call too keeps block allocation outside a `forward` that is compiled later.
     """
 
+    compiles = False  # for a pickle from the first release
+
     def __init__(
         self, patch: Patch, module: torch.nn.Module, inner: Callable[..., Any], compiles: bool = False
     ) -> None:

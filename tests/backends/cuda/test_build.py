@@ -32,7 +32,8 @@ def run(*command, **variables):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc") or not torch.version.cuda, reason="needs nvcc and a CUDA build of torch")
-@pytest.mark.parametrize("capability", ["8.0", pytest.param("9.0", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["8.0", "9.0"])
 def test_the_library_builds_without_spills_in_decode(capability, tmp_path):
     log = run("tests/backends/cuda/build.py", tmp_path, TORCH_CUDA_ARCH_LIST=f"7.5;{capability}")
     assert set(re.findall(r"for '(sm_\w+)'", log)) == {f"sm_{capability.replace('.', '')}"}

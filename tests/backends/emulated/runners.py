@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from kvstore import _C
 from tests.backends.emulated.remote import Runner
@@ -38,7 +39,9 @@ def product_flags():
 def make(kind):
     """Runs once a session even if it fails, or every case would wait for the same compiler error."""
     variables = [f"KIND={kind}", f"BUILD={BUILD}", f"PRODUCT_FLAGS={' '.join(product_flags())}"]
-    return subprocess.run(["make", "-s", f"-j{os.cpu_count()}", "-C", HERE, *variables], capture_output=True, text=True)
+    with FileLock(BUILD / f"{kind}.lock"):  # another test process may be building it
+        command = ["make", "-s", f"-j{os.cpu_count()}", "-C", HERE, *variables]
+        return subprocess.run(command, capture_output=True, text=True)
 
 
 def build(kind):

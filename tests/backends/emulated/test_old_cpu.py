@@ -24,6 +24,7 @@ print(kvstore.info()["cpu_isas"])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the installed library is not built for x86")
 def test_a_cpu_without_avx_runs_the_portable_kernels():
     require("qemu-x86_64")

@@ -7,6 +7,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from tests.backends.emulated.remote import Runner
 from tests.backends.emulated.runners import ROOT, require
 from tests.support.backends import Backend
@@ -19,7 +21,8 @@ def make(sanitized, *arguments):
     require("make")
     out = ROOT / "build" / "simt" / ("sanitized" if sanitized else "plain")
     variables = [f"OUT={out}", f"SANITIZE={'1' * sanitized}"]
-    subprocess.run(["make", "-s", f"-j{os.cpu_count()}", "-C", HERE, *variables, *arguments], check=True)
+    with FileLock(out.with_suffix(".lock")):  # another test process may be building it
+        subprocess.run(["make", "-s", f"-j{os.cpu_count()}", "-C", HERE, *variables, *arguments], check=True)
     return out
 
 

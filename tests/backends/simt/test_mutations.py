@@ -47,6 +47,7 @@ def test_a_harmless_change_gives_right_answers(tmp_path):
         selfcheck.checks(short=True)["rot4 at head size 64"](selfcheck.HOST)
 
 
+@pytest.mark.slow
 def test_a_read_one_past_the_end_is_reported(tmp_path, capfd):
     loop = "part < parts.tokens(); ++part) state.merge"
     backend = mutant(gpu.SANITIZED, tmp_path, "merge.cu", "merge.cu", loop, loop.replace("<", "<="))

@@ -1,4 +1,4 @@
-"""A short run of the CUDA kernels under AddressSanitizer. `make test-full` runs every shared case that way."""
+"""The CUDA kernels' known answers, and cases of their own under AddressSanitizer."""
 
 import pytest
 
@@ -14,11 +14,13 @@ def test_the_known_answers():
         assert not list(selfcheck.failures(selfcheck.HOST))
 
 
+@pytest.mark.slow
 def test_the_first_use_check_stays_within_its_memory():
     with SANITIZED.active():
         assert not list(selfcheck.failures(selfcheck.HOST, short=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kv_dtype", ["f32", "bf16", "q8_0", "q4_1", "rot4"])
 def test_odd_shapes_in_a_full_pool_stay_within_their_memory(kv_dtype):
     with SANITIZED.active():
@@ -26,6 +28,7 @@ def test_odd_shapes_in_a_full_pool_stay_within_their_memory(kv_dtype):
         Batch(SANITIZED, [33, 96], kv_dtype, **shape).check([1, 90], window=40, sink_tokens=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 def test_spoiled_arguments_stay_within_their_memory(name):
     with SANITIZED.active():
