@@ -12,7 +12,7 @@ NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -na
 TIDIED := $(wildcard csrc/cpu/*/*.cpp csrc/cpu/*.cpp csrc/ops/*.cpp csrc/bindings/cpu_library.cpp csrc/bindings/module.cpp)
 # CUDA sources are read as the simulated GPU compiles them.
 TIDIED += $(shell find csrc/cuda tests/backends/simt benchmarks -name '*.cu' -o -name '*.cpp') tests/backends/emulated/runner.cpp
-TIDY_FLAGS = -xc++ -std=c++20 -Itests/simt -Icsrc -DTORCH_TARGET_VERSION=0x020a000000000000 $(addprefix -isystem,$(INCLUDES))
+TIDY_FLAGS = -xc++ -std=c++20 -Itests/backends/simt -Icsrc -DTORCH_TARGET_VERSION=0x020a000000000000 $(addprefix -isystem,$(INCLUDES))
 INCLUDES = $(shell $(RUN) -c "import sysconfig as s, pybind11 as p; \
   print(s.get_path('include'), p.get_include(), s.get_path('platlib') + '/torch/include')")
 

@@ -34,8 +34,10 @@ def pytest_generate_tests(metafunc):
         emulated, sanitized = runners.emulated(), runners.sanitized()
         if "cpu_only" not in metafunc.fixturenames:
             emulated, sanitized = [*emulated, gpu.PLAIN], [*sanitized, gpu.SANITIZED]
-        chosen += [pytest.param(each, marks=() if "emulated" in marks else pytest.mark.slow) for each in emulated]
-        chosen += [pytest.param(each, marks=pytest.mark.slow) for each in sanitized]
+        sampled = [each for each in emulated if "emulated" in marks and each.name not in runners.SLOW]
+        chosen += [
+            pytest.param(each, marks=() if each in sampled else pytest.mark.slow) for each in emulated + sanitized
+        ]
     metafunc.parametrize("backend", chosen, indirect=True, ids=lambda backend: backend.name)
 
 

@@ -6,7 +6,6 @@ import functools
 import os
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,8 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 BUILD = ROOT / "build" / "emulated"
 X86_VARIANTS = ("avx2", "avx512", "avx512_vnni", "avx512_bf16")
+# Each SIMDe runner takes minutes to build, so of the AVX-512 back end `make test` has only the fullest variant.
+SLOW = ("simde-avx512", "simde-avx512_vnni")
 
 
 def require(*programs):
@@ -48,12 +49,8 @@ def build(kind):
     require("make")
     if kind == "qemu-neon":
         require("aarch64-linux-gnu-g++", "qemu-aarch64")
-    elif kind.startswith("simde"):
-        if not Path("/usr/include/simde").is_dir():
-            pytest.skip("SIMDe (libsimde-dev) is not installed")
-        # Each spends minutes on one file, so they are built side by side.
-        with ThreadPoolExecutor(os.cpu_count()) as builders:
-            builders.map(make, [each.name for each in emulated() if each.name.startswith("simde")])
+    elif kind.startswith("simde") and not Path("/usr/include/simde").is_dir():
+        pytest.skip("SIMDe (libsimde-dev) is not installed")
     if make(kind).returncode != 0:
         hint = "an intrinsic that SIMDe lacks belongs in simde_gaps.h\n" if kind.startswith("simde") else ""
         pytest.fail(f"the {kind} runner does not build\n{hint}{make(kind).stderr[:3000]}", pytrace=False)
