@@ -83,6 +83,8 @@ class PagedCache(DynamicCache):
         patch = patch_of(model)
         if patch.model.config.is_encoder_decoder:
             raise UnsupportedModelError("prefill is for decoder-only models")
+        if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+            raise UnsupportedModelError("prefill cannot add the virtual tokens of a prompt-learning adapter")
         chunk_tokens = checked_int("chunk_tokens", chunk_tokens, 1)
         ids = torch.atleast_2d(checked_ids(patch.model, input_ids, "input_ids"))
         mask = torch.ones_like(ids) if attention_mask is None else torch.as_tensor(attention_mask, device="cpu")

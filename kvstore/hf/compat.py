@@ -127,13 +127,15 @@ def plain_tensors(weight: Any) -> list[torch.Tensor]:
     return [tensor for part in parts if isinstance(part, torch.Tensor) for tensor in plain_tensors(part)]
 
 
-def write_count(tensor: torch.Tensor) -> int:
-    """Rises with each write in place, except through `.data` and to a tensor that was made in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
+def write_count(weight: Any) -> int | None:
+    """Rises with each write in place, except through `.data`. None for a tensor that was made in inference mode."""
+    if not isinstance(weight, torch.Tensor):
+        return 0
+    return None if weight.is_inference() else weight._version
 
 
 def is_adapter_layer(module: Any) -> bool:
-    return "_disable_adapters" in vars(module)
+    return "_disable_adapters" in vars(module) or hasattr(type(module), "_disable_adapters")
 
 
 def adapter_call_arguments(layer: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from kvstore.errors import UnsupportedModelError
 from kvstore.hf import compat
 from kvstore.hf.cache import PagedCache, adopt, restart, roll_back
-from kvstore.hf.model.identity import PER_CALL
+from kvstore.hf.model.identity import MIXED, PER_CALL
 from kvstore.hf.model.layout import Patch
 from kvstore.hf.reuse.digests import has_media
 from kvstore.hf.reuse.prefixes import Prompt
@@ -37,10 +37,11 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any)
     def work() -> Any:
         _undo.set(undo)
         output = stock(*args, **kwargs)
-        if undo.batch and undo.batch.rows:  # the weights may have changed on the way
-            now = patch.identity(0, may_wait=False)
-            for row in undo.batch.rows:
-                row.identity = row.identity and row.identity.joined(row.identity._replace(weights=now.weights))
+        with patch.runtime.lock:  # the weights may have changed on the way, and even changed back
+            writes, weights = patch.runtime.watcher.writes, patch.identity(0, may_wait=False).weights
+            weights = weights if writes == patch.runtime.watcher.writes else MIXED
+        for row in undo.batch.rows if undo.batch else ():
+            row.identity = row.identity and row.identity.joined(row.identity._replace(weights=weights))
         return output
 
     return copy_context().run(undo.run, work)

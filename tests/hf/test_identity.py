@@ -59,6 +59,18 @@ def write_one_value(model):
     projection(model).weight[3, 5] += 1
 
 
+def flip_signs(model):
+    """An even number of flips, outside the first column, leaves a plain sum of the words and a sample as they were."""
+    model.model.layers[0].mlp.up_proj.weight[:, 1:16:2].neg_()
+
+
+def with_tuned_norms(model):
+    model = peft.get_peft_model(model, peft.LNTuningConfig(target_modules=["input_layernorm"])).eval()
+    for name, weight in model.named_parameters():
+        weight.data.mul_(2 if "ln_tuning" in name else 1)
+    return model
+
+
 def rescale(model):
     model.open_context = rescale_adapter_scale(model, 0.2)
     model.open_context.__enter__()
@@ -76,6 +88,8 @@ CHANGES = {
     "load_state_dict": (None, load_other_weights),
     "an optimizer step": (None, optimizer_step),
     "one value": (None, write_one_value),
+    "signs": (None, flip_signs),
+    "norms disabled": (with_tuned_norms, lambda model: model.base_model.disable_adapter_layers()),
     "through .data": (None, lambda model: projection(model).weight.data.neg_() is None or None),
     "frequencies": (None, lambda model: model.model.rotary_emb.inv_freq.mul_(0.5) is None or None),
     "dtype": (lambda model: model.half(), lambda model: model.float()),
@@ -183,13 +197,16 @@ def test_stale_keys_without_ids_raise_and_stay():
     assert cache.get_seq_length() == 5
 
 
-def test_weights_that_change_during_generate_leave_keys_that_match_no_model():
+@pytest.mark.parametrize("back_within", [False, True])
+def test_weights_that_change_during_generate_leave_keys_that_match_no_model(back_within):
     model = patched("llama")
     original = copy.deepcopy(model.state_dict())
 
     def change(ids, scores):
         if ids.shape[1] == 12:
             load_other_weights(model)
+        if ids.shape[1] == 14 and back_within:
+            model.load_state_dict(original)
         return scores
 
     turn = run(model, TEXT[:, :10], logits_processor=[change])
@@ -246,3 +263,37 @@ def test_an_activated_lora_generates_as_stock_and_is_not_scheduled():
         generate_batch(model, [prompt], 6)
     with model.disable_adapter():
         assert generate_batch(model, [prompt], 6) == [alone(build("llama"), prompt, max_new_tokens=6)]
+
+
+@torch.no_grad()
+def test_an_activated_lora_is_not_cut_into_chunks():
+    text = tokens(1, 700)
+    settings = {"alora_invocation_tokens": text[0, 650:654].tolist(), "task_type": "CAUSAL_LM"}
+    reference, model = (peft.get_peft_model(build("llama"), lora(1, **settings)).eval() for _ in range(2))
+    kvstore.patch(model, streaming=kvstore.Streaming(1020))
+    assert_close(model(input_ids=text).logits[:, -1], reference(input_ids=text).logits[:, -1])
+
+
+@torch.no_grad()
+def test_each_row_keeps_the_adapter_that_was_named_for_it():
+    reference, model = with_second_adapter(build("llama")), with_second_adapter(patched("llama"))
+    cache = model(TEXT[:, :9].repeat(2, 1), adapter_names=["second", "default"]).cache
+    cache.batch_select_indices(torch.tensor([1]))
+    with pytest.raises(ValueError, match="adapters changed"):
+        model(TEXT[:, 9:10], cache=cache, adapter_names=["second"])
+    expected = reference(TEXT[:, :10], adapter_names=["default"]).logits[:, 9:]
+    assert_close(model(TEXT[:, 9:10], cache=cache, adapter_names=["default"]).logits, expected)
+
+
+@torch.inference_mode()
+def test_a_model_that_was_made_in_inference_mode_is_watched_too():
+    model = kvstore.patch(build("llama"))
+    cache = PagedCache(model).prefill(model, TEXT[:, :70])
+    write_one_value(model)
+    assert_same_run(run(model, TEXT, cache=cache), run(model, TEXT))
+
+
+def test_prefill_refuses_virtual_tokens():
+    model = peft.get_peft_model(patched("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    with pytest.raises(kvstore.UnsupportedModelError, match="virtual tokens"):
+        PagedCache(model).prefill(model, TEXT)

@@ -110,3 +110,12 @@ def test_padding_inside_a_window_needs_no_mask(family):
     real = inputs["attention_mask"].bool()
     assert_close(model(**inputs).logits[real], stock(family)(**inputs).logits[real])
     assert masks == [None, None]
+
+
+@torch.no_grad()
+def test_a_long_call_returns_all_the_outputs_that_were_asked_for():
+    model = patched("mixtral", streaming=kvstore.Streaming(1020))
+    states = model(tokens(1, 700), output_hidden_states=[1]).hidden_states
+    assert [None if x is None else x.shape[1] for x in states] == [None, 700, None]
+    model.config.output_router_logits = True
+    assert len(model(tokens(1, 700)).router_logits[0]) == 700

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import json
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ MIXED = "mixed"  # in place of a field that changed while the keys were computed
 OFFLOADED = "offloaded"  # ends the digest of weights of which some could not be read
 PER_CALL = " called with "  # in the description of adapters whose effect depends on the call
 ACTIVATED = "alora_offsets"
-_SAMPLED_WORDS = 256  # per tensor, beside the sum of all: tells apart weights that were only reordered
+_BY_ROW = "adapter_names"
+_ROW_WORDS = 1021  # a prime, so that no pattern of a weight's own rows or columns cancels in the sums
 _WATCHED_BYTES = 64  # of each tensor. PEFT merges and some optimizers write through `.data`, which counts no write.
 
 
@@ -32,23 +34,47 @@ class Identity(NamedTuple):
             self if self == other else Identity._make(a if a == b else MIXED for a, b in zip(self, other, strict=True))
         )
 
+    def of_row(self, number: int) -> "Identity":
+        """That of one row, in a call that names an adapter for each."""
+        adapters, _, call = self.adapters.partition(PER_CALL)
+        names = json.loads(call).get(_BY_ROW) if call else None
+        return (
+            self._replace(adapters=f"{adapters}{PER_CALL}{json.dumps({_BY_ROW: names[number:][:1]})}")
+            if names
+            else self
+        )
+
     def difference(self, now: "Identity") -> str | None:
         """The name of the first field that has changed."""
         return next((name for name, a, b in zip(self._fields, self, now, strict=True) if a != b), None)
 
 
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
 def _summary(name: str, weight: Any) -> str:
-    """Text that any one changed value alters, at the speed of reading the weight, on any device."""
-    parts: list[Any] = []
+    """A digest of the sums of the rows and the columns of the weight's words, which any device makes at full speed."""
+    digest = hashlib.sha256(repr((name, getattr(weight, "shape", None), getattr(weight, "dtype", None))).encode())
     for tensor in compat.plain_tensors(weight):
         if tensor.is_meta:
             return OFFLOADED
-        tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-        data = tensor.contiguous().view(-1).view(torch.uint8)
-        words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data
-        parts += int(words.sum(dtype=torch.int32)), words[:: max(len(words) // _SAMPLED_WORDS, 1)].tolist()
-    kind = (weight.shape, weight.dtype) if isinstance(weight, torch.Tensor) else ()
-    return repr((name, *kind, *parts))
+        data = _bytes_of(tensor)
+        whole = len(data) - len(data) % (4 * _ROW_WORDS)
+        rows = (
+            (data[:whole].clone() if data.storage_offset() % 4 else data[:whole]).view(torch.int32).view(-1, _ROW_WORDS)
+        )
+        sums = [rows.sum(dim, dtype=torch.int32).view(torch.uint8) for dim in (0, 1)]
+        digest.update(torch.cat([*sums, data[whole:]]).cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _version_1_summary(name: str, weight: torch.Tensor) -> str:
+    data = _bytes_of(compat.plain_tensors(weight)[0])
+    words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data
+    sample = words[:: max(len(words) // 256, 1)].tolist()
+    return repr((name, weight.shape, weight.dtype, int(words.sum(dtype=torch.int32)), sample))
 
 
 def _mark(weight: Any, may_wait: bool) -> tuple[Any, Any]:
@@ -79,9 +105,7 @@ def _describe(layer: Any) -> str:
         return ""
     scaling = getattr(layer, "scaling", None)
     names = sorted(getattr(layer, "merged_adapters", None) or layer.active_adapters)
-    text = ", ".join(f"{name} x{scaling.get(name)}" if isinstance(scaling, dict) else name for name in names)
-    call = {name: "" if name == ACTIVATED else value for name, value in compat.adapter_call_arguments(layer).items()}
-    return f"{text}{PER_CALL}{call}" if call else text
+    return ", ".join(f"{name} x{scaling.get(name)}" if isinstance(scaling, dict) else name for name in names)
 
 
 class Watcher:
@@ -91,10 +115,11 @@ class Watcher:
         self._known: dict[str, tuple[Any, Any, str]] = {}  # by name: place, sample, summary
         self._adapter_layers: list[Any] = []
         self._latest = Identity("", "", "", "", 0)
+        self.writes = 0  # to all weights, at the latest look
 
     def identity(self, model: Any, rope_limit: int | None, length: int, may_wait: bool = True) -> Identity:
         """That of a pass whose last position is `length - 1`. Unless it `may_wait`, nothing is sampled from a GPU."""
-        known, changed, self._adapter_layers = {}, False, []
+        known, changed, self._adapter_layers, self.writes = {}, False, [], 0
         for prefix, module in compat.named_modules(model):
             if compat.is_adapter_layer(module):
                 self._adapter_layers.append(module)
@@ -103,7 +128,9 @@ class Watcher:
                     continue
                 name, (place, sample) = prefix + own_name, _mark(weight, may_wait)
                 entry = self._known.get(name)
-                if entry is None or entry[0] != place or sample not in (None, entry[1]):
+                counted = compat.write_count(weight)  # if it is not, only reading it all tells, before each prompt
+                self.writes += counted or 0
+                if not entry or entry[0] != place or sample not in (None, entry[1]) or (may_wait and counted is None):
                     entry, changed = (place, sample, _summary(name, weight)), True
                 known[name] = entry
         if changed or len(known) != len(self._known):
@@ -123,10 +150,15 @@ class Watcher:
         adapters = "; ".join(distinct := dict.fromkeys(layers))
         if len(distinct) > 1:
             adapters += f" (in layers {_digest(layers)[:16]})"
+        calls = (compat.adapter_call_arguments(layer) for layer in self._adapter_layers)
+        if call := next(filter(None, calls), None):  # an activated LoRA's offsets change with every pass
+            adapters += PER_CALL + json.dumps(
+                {name: value if name == _BY_ROW else None for name, value in call.items()}
+            )
         return self._latest._replace(adapters=adapters, rotary_length=rotary_length(model, rope_limit, length))
 
     def as_in_version_1(self, model: Any) -> dict[str, str]:
         """What files of format version 1 hold of the latest identity: the first adapter layer, and parameters alone."""
         first = next((layer for layer in self._adapter_layers if hasattr(layer, "merged_adapters")), None)
-        weights = _digest([self._known[name][2] for name, _ in model.named_parameters() if name in self._known])
+        weights = _digest([_version_1_summary(name, weight) for name, weight in model.named_parameters()])
         return {"adapters": "" if first is None else _describe(first), "weights": weights}

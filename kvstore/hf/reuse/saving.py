@@ -77,7 +77,10 @@ def save(patch: Patch | None, batch: Batch, recurrent: list[Any], path: FilePath
         "config": settings.plain_settings(model.config),
         "rotary_length": identity.rotary_length,
         "prompt_length": batch.prompt_length,
-        "rows": [{name: getattr(row, name) for name in _ROW_FIELDS} for row in rows],
+        "rows": [
+            {"adapters": (row.identity or identity).adapters, **{name: getattr(row, name) for name in _ROW_FIELDS}}
+            for row in rows
+        ],
     }
     write_file(_own_file(model, path), tensors, {_ENTRY: json.dumps(entry)}, _VERSION)
 
@@ -104,8 +107,7 @@ def _saved_identity(patch: Patch, pools: Pools, entry: dict[str, Any], path: Fil
         if name == "weights":
             raise ValueError(f"{path} was saved from another model: the fingerprint of its weights differs")
         raise ValueError(f"{path} was saved with {name} {then or None}, but the model has {current or None}")
-    adapters = saved["adapters"] if "config" in entry else now.adapters
-    return now._replace(adapters=adapters, rotary_length=rotary_length)
+    return now._replace(rotary_length=rotary_length)
 
 
 def load(patch: Patch, batch: Batch, recurrent: list[Any], path: FilePath, check_config: bool) -> None:
@@ -138,7 +140,7 @@ def _load_rows(batch: Batch, tensors: Tensors, entry: dict[str, Any], identity: 
         ids = expect_tensor(tensors, f"row.{number}.ids", torch.int32, (None,))
         row.record(0, ids.tolist(), expect_tensor(tensors, f"row.{number}.stamps", torch.int64, (len(ids),)).tolist())
         vars(row).update({name: checked_int(name, fields[name], -(2**63), 2**63) for name in _ROW_FIELDS})
-        row.identity = identity
+        row.identity = identity._replace(adapters=str(fields["adapters"])) if "config" in entry else identity
     saved: dict[tuple[str, str], dict[str, torch.Tensor]] = {}  # by row and group
     for name, tensor in tensors.items():
         if len(parts := name.split(".", 4)) == 5 and parts[2] == "group":

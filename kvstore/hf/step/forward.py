@@ -92,7 +92,7 @@ def _call(resume: Callable[..., Any], wrapper: PagedForward, args: tuple[Any, ..
         repeated, batch.repeated = batch.repeated, 0
         new = sliced(inputs, prefix, repeated, tokens_of(inputs, prefix).shape[1]) if repeated else inputs
         identity = _own_the_keys(patch, cache, new, prefix)
-        cuts = cuts_of(patch, batch, new, prefix)
+        cuts = cuts_of(patch, batch, new, prefix, ACTIVATED in identity.adapters)
         parts = [sliced(new, prefix, *span) for span in pairwise(cuts)] if len(cuts) > 2 else [new]
         return joined([run_pass(part, identity) for part in parts], new.get("logits_to_keep", 0))
 
@@ -114,14 +114,15 @@ def _own_the_keys(patch: Patch, cache: PagedCache, inputs: Inputs, prefix: str) 
     if batch.identified:
         return patch.runtime.watcher.with_same_weights(patch.model, patch.rope_limit, length)
     now, batch.identified = patch.identity(length, may_wait=count > 1 or not batch.slots), batch.generating
-    stored = next((row.identity for row in batch.rows if row.identity and row.length), now)
-    if count == 1:  # decoding goes on under scaled frequencies, as in the stock model
-        stored = stored._replace(rotary_length=now.rotary_length)
-    if ACTIVATED in now.adapters and stored._replace(adapters=now.adapters) == now and not stored.adapters:
-        stored = now  # up to its invocation, an activated LoRA has the base model's keys
-        for row in batch.rows:
-            row.identity = now
-    changed = stored.difference(now) or (None if batch.store.pools.fits(patch) else "device")
+    changed = None if batch.store.pools.fits(patch) else "dtype or device"
+    for number, row in enumerate(batch.rows):
+        own = now.of_row(number)
+        if ACTIVATED in own.adapters and row.identity == own._replace(adapters=""):
+            row.identity = own  # up to its invocation, an activated LoRA has the base model's keys
+        if row.identity and row.length:
+            # Decoding goes on under scaled frequencies, as in the stock model.
+            own = own._replace(rotary_length=row.identity.rotary_length) if count == 1 else own
+            changed = changed or row.identity.difference(own)
     if changed is None:
         return now
     again = None if prefix or PER_CALL in now.adapters else inputs_behind(batch.read_ids(), patch.model.device)

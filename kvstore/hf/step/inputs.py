@@ -64,13 +64,29 @@ def sliced(inputs: Inputs, prefix: str, start: int, stop: int) -> Inputs:
     return part
 
 
-def cuts_of(patch: Patch, batch: Batch, inputs: Inputs, prefix: str) -> list[int]:
-    """Where a call's tokens are cut into passes, with 0 and their number."""
+def _can_be_cut(config: Any, inputs: Inputs) -> bool:
+    """Whether `sliced` knows all the inputs, and `joined` all the outputs."""
+
+    def setting(name: str) -> Any:
+        return getattr(config.get_text_config(decoder=True), name, None) if inputs.get(name) is None else inputs[name]
+
+    plain_inputs = getattr(inputs.get("attention_mask"), "ndim", 2) == 2 and not has_media(inputs)
+    plain_outputs = setting("return_dict") is not False and not setting("output_router_logits")
+    return plain_inputs and plain_outputs and isinstance(inputs.get("logits_to_keep", 0), int)
+
+
+def cuts_of(patch: Patch, batch: Batch, inputs: Inputs, prefix: str, activated: bool) -> list[int]:
+    """Where a call's tokens are cut into passes, with 0 and their number.
+
+    An `activated` LoRA counts its invocation from the end of the call, so that cannot be cut.
+    """
     rows, count = tokens_of(inputs, prefix).shape[:2]
     cuts = {0, count}
     if count == 1 or inputs.get("labels") is not None:
         return [0, count]
     if patch.options.sparse and 0 < (in_prompt := (batch.prompt_length or 0) - batch.slots) < count:
+        if activated:
+            raise UnsupportedModelError("with an activated LoRA, a call cannot span the end of a sparse cache's prompt")
         cuts.add(in_prompt)
     # Windows release their blocks between passes only.
     chunk = PREFILL_CHUNK_TOKENS if patch.options.streaming else count
@@ -78,9 +94,7 @@ def cuts_of(patch: Patch, batch: Batch, inputs: Inputs, prefix: str) -> list[int
         if cache.window and cache.max_tokens:
             kept = cache.window + cache.sink_tokens + ROLLBACK_TOKENS + 3 * cache.block_size
             chunk = min(chunk, room) if (room := cache.max_tokens // rows - kept) > 0 else chunk
-    plain = getattr(inputs.get("attention_mask"), "ndim", 2) == 2 and not (prefix or patch.rope_limit)
-    whole_output = inputs.get("return_dict") is not False and isinstance(inputs.get("logits_to_keep", 0), int)
-    if chunk < count and plain and whole_output and not has_media(inputs) and not inputs.get("output_router_logits"):
+    if chunk < count and not (activated or prefix or patch.rope_limit) and _can_be_cut(patch.model.config, inputs):
         cuts.update(range(0, count, chunk))
     return sorted(cuts)
 
@@ -98,5 +112,6 @@ def joined(outputs: list[Any], logits_to_keep: Any) -> Any:
             last[name] = whole[:, -logits_to_keep:] if name == "logits" else whole
     for name in ("hidden_states", "decoder_hidden_states"):
         if name in last:
-            last[name] = tuple(torch.cat(own, dim=-2) for own in zip(*(each[name] for each in outputs), strict=True))
+            layers = zip(*(output[name] for output in outputs), strict=True)
+            last[name] = tuple(None if parts[0] is None else torch.cat(parts, dim=-2) for parts in layers)
     return last

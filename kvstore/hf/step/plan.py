@@ -248,10 +248,11 @@ class Plan:
     @uninterrupted
     def _commit(self, identity: Identity) -> None:
         digests = [[]] * len(self.rows) if self.digests is None else self.digests.tolist()
-        for row, (past, new), own, length in zip(self.rows, self._news(), digests, self.lengths, strict=True):
-            row.identity = row.identity.joined(identity) if row.identity and row.length else identity
-            row.record(past, new, own)
-            row.length = length
+        for number, row in enumerate(self.rows):
+            own = identity.of_row(number)
+            row.identity = row.identity.joined(own) if row.identity and row.length else own
+            row.record(self.past[number], self.ids[number], digests[number])
+            row.length = self.lengths[number]
         batch = self.batch
         if self.unread:
             batch.unread.append(self.unread)
