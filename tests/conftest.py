@@ -1,19 +1,23 @@
 import re
+import zlib
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from kvstore import _C
 from tests.backends.emulated import runners
 from tests.backends.simt import gpu
 from tests.support import backends
+
+SAMPLED_ONE_IN = 4
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "emulated: also runs on the emulated back ends by default, not only as `slow`")
+    config.addinivalue_line("markers", "emulated: is sampled on the emulated back ends by default, not only as `slow`")
     config.addinivalue_line("markers", "native: never runs on a back end in another process")
     config.addinivalue_line("markers", "gpu: needs a GPU; given to `real_gpu` tests and those named for cuda or nccl")
 
@@ -23,6 +27,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "real_gpu" in item.fixturenames or re.search("cuda|nccl", item.name):
             item.add_marker(pytest.mark.gpu)
+    # The back ends that users get here run every case. The others run a fixed sample, with each test's first case.
+    whole, seen = (_C.variant(), backends.GPU.name), set()
+    for item in items:
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if backend is not None and backend.name not in whole:
+            if (item.function, backend) in seen and zlib.crc32(item.name.encode()) % SAMPLED_ONE_IN:
+                item.add_marker(pytest.mark.slow)
+            seen.add((item.function, backend))
 
 
 def pytest_generate_tests(metafunc):

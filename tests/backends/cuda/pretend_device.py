@@ -45,7 +45,7 @@ class Elsewhere(torch.Tensor):
 
 
 def count_traffic(op, args, tensors, target):
-    sides = [isinstance(x, Elsewhere) for x in tensors if x.dim() or isinstance(x, Elsewhere) or target is not None]
+    sides = [isinstance(x, Elsewhere) for x in tensors]
     if op is aten.copy_.default or op is aten._to_copy.default:
         there = sides[0] if target is None else target.type == DEVICE.type
         TRAFFIC["uploads"] += there and not sides[-1]
