@@ -27,7 +27,6 @@ LLAMA_SETTINGS = {
 OUR_SETTINGS = {
     "bf16 weights": (torch.bfloat16, {}),
     "bf16 weights, compile=True": (torch.bfloat16, {"compile": True}),
-    "f16 weights, compile=True": (torch.float16, {"compile": True}),
 }
 
 
