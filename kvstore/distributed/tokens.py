@@ -10,7 +10,7 @@ from ..blocks.host import HOST
 from ..blocks.step import Step
 from ..cache import KVCache, retrieval_of, sparsity_of
 from ..errors import LONGEST_SEQUENCE
-from ..native.formats import HEADER_TOKENS
+from ..files.tokens import TOKENS_EACH
 from ..native.merge import merge_states
 from ..options import operator_arguments
 from ..retrieval.selection import Queries
@@ -20,8 +20,6 @@ from .parts import Part, cut, local_step, retrieved_share
 from .ranks import Ranks
 from .runs import Deal, position_of
 from .shards import Options, ShardedStep, Shards, Tensors
-
-_TOKENS_EACH = {"keys": 1, "values": 1, "centres": HEADER_TOKENS}  # of a saved tensor's entries
 
 
 class TokenShards(Shards):
@@ -158,18 +156,18 @@ class TokenShards(Shards):
 
     def join_saved(self, seq: int, length: int, parts: list[Tensors]) -> Tensors:
         whole = dict(parts[self._first_ranks[seq] % self.ranks.count])  # for its `first_key`
-        for name in _TOKENS_EACH.keys() & whole.keys():
+        for name in TOKENS_EACH.keys() & whole.keys():
             layers, heads, _, size = whole[name].shape
-            entries = -(-length // _TOKENS_EACH[name])
+            entries = -(-length // TOKENS_EACH[name])
             whole[name] = self.local.pool.scratch((layers, heads, entries, size), whole[name].dtype)
             for rank, part in enumerate(parts):
-                whole[name][:, :, self._entries(seq, rank, length, _TOKENS_EACH[name])] = part[name]
+                whole[name][:, :, self._entries(seq, rank, length, TOKENS_EACH[name])] = part[name]
         return whole
 
     def split_saved(self, seq: int, length: int, whole: Tensors) -> Tensors:
         own = {
             name: whole[name].index_select(2, self._entries(seq, self.ranks.rank, length, each))
-            for name, each in _TOKENS_EACH.items()
+            for name, each in TOKENS_EACH.items()
             if name in whole
         }
         if "centres" in own:  # in a later shard, key 0 has the centre of its neighbours

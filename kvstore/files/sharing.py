@@ -8,11 +8,9 @@ import torch
 from ..blocks.sequences import Sequences
 from ..blocks.step import Sequence
 from ..errors import CorruptFileError
-from ..native.formats import HEADER_TOKENS
 from .container import Tensors, expect_tensor
 from .sequence import export_sequence, import_sequence
-
-_TOKENS_EACH = {"keys": 1, "values": 1, "centres": HEADER_TOKENS}  # of a saved tensor's entries
+from .tokens import TOKENS_EACH
 
 Saved = Mapping[tuple[str, str], Tensors]  # by the sequence's number, and by a part of its layers
 
@@ -56,14 +54,14 @@ def _shared(tensors: Tensors, number: int) -> tuple[int, int]:
 def _whole(saved: Saved, number: int, part: str) -> Tensors:
     """A sequence's tensors, with the tokens that it shares put back."""
     own = dict(saved[str(number), part])
-    pieces = {name: [own[name]] for name in _TOKENS_EACH if name in own}
+    pieces = {name: [own[name]] for name in TOKENS_EACH if name in own}
     tensors: Tensors = own
     number, stop = _shared(own, number)
     while stop:
         tensors = saved[str(number), part]
         number, start = _shared(tensors, number)
         for name, found in pieces.items():
-            found.insert(0, tensors[name][:, :, : max(-((start - stop) // _TOKENS_EACH[name]), 0)])
+            found.insert(0, tensors[name][:, :, : max(-((start - stop) // TOKENS_EACH[name]), 0)])
         stop = min(start, stop)
     own.update({name: torch.cat(found, 2) for name, found in pieces.items() if len(found) > 1})
     return own | {"first_key": tensors["first_key"]} if "first_key" in own else own

@@ -9,6 +9,8 @@ from ..blocks.pool import Pool
 from ..native.formats import HEADER_TOKENS
 from .container import Tensors
 
+TOKENS_EACH = {"keys": 1, "values": 1, "centres": HEADER_TOKENS}  # of a saved tensor's entries
+
 
 class Field(NamedTuple):
     """One kind of bytes in a block. Flat, it is [layers, kv_heads, entries, entry size]."""
