@@ -33,6 +33,7 @@ class PagedStats:
     tokens: int  # over all rows, without padding
     used_bytes: int  # with those of its deep copies
     read_share: float  # of the keys, by sparse steps; 1.0 before there has been one
+    prompt_read_share: float = 1.0  # the same for prompts under `prefill_mass`
 
 
 class PagedCache(DynamicCache):

@@ -29,6 +29,7 @@ class Sparse:
     reuse_tokens: int = 1
     reuse_layers: int = 1
     preselect: int = 0
+    prefill_mass: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.budget, (float, np.floating)):
@@ -44,8 +45,9 @@ class Sparse:
             raise ValueError(
                 f"reuse_tokens is {self.reuse_tokens}, but must not exceed local_tokens = {self.local_tokens}"
             )
-        if self.top_p is not None:
-            self._make_share("top_p", "must be")
+        for name in ("top_p", "prefill_mass"):
+            if getattr(self, name) is not None:
+                self._make_share(name, "must be")
         for name, allowed in (("selector", SELECTORS), ("granularity", GRANULARITIES)):
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(allowed)}")
