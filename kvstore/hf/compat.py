@@ -127,6 +127,13 @@ def plain_tensors(weight: Any) -> list[torch.Tensor]:
     return [tensor for part in parts if isinstance(part, torch.Tensor) for tensor in plain_tensors(part)]
 
 
+def stored_values(weight: torch.Tensor) -> torch.Tensor | None:
+    """The memory in which a sparse tensor keeps its values. None for a tensor in oneDNN's opaque layout."""
+    if weight.is_mkldnn:
+        return None
+    return weight.detach()._values() if weight.is_sparse else weight.detach().values()
+
+
 def write_count(weight: Any) -> int | None:
     """Rises with each write in place, except through `.data`. None for a tensor that was made in inference mode."""
     if not isinstance(weight, torch.Tensor):

@@ -223,6 +223,54 @@ def test_a_small_write_through_data_is_found_before_saving(tmp_path):
         cache.save(tmp_path / "saved")
 
 
+# The same values in another layout. What lies in the gaps is no part of the weight, and is never written.
+LAYOUTS = {
+    "contiguous": torch.clone,
+    "transposed": lambda weight: weight.T.contiguous().T,
+    "the first columns": lambda weight: torch.nn.functional.pad(weight, (0, 999))[:, : weight.shape[1]],
+    "every 100th value": lambda weight: torch.nn.functional.pad(weight[..., None], (0, 99))[..., 0],
+    "one row for all": lambda weight: weight[:1].clone().expand_as(weight),
+}
+
+
+def negate(weight):
+    (weight.data if weight.stride(0) else weight.data[0]).neg_()
+
+
+def replace_one_value(weight):
+    """Other memory in the same layout, which differs only where no sample is taken."""
+    storage = weight.untyped_storage().clone()
+    weight.data = weight.new_empty(0).set_(storage, 0, weight.shape, weight.stride())
+    weight.data[0, 0] += 1
+
+
+def transpose(weight):
+    weight.data = weight.data.T
+
+
+@pytest.mark.parametrize("write", [negate, replace_one_value, transpose])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+@torch.no_grad()
+def test_a_write_through_data_is_seen_in_any_layout(device, layout, write):
+    model, text = patched("llama").to(device), TEXT.to(device)
+    weight = projection(model).weight
+    weight.data = LAYOUTS[layout](weight.data)
+    cache = PagedCache(model).prefill(model, text[:, :70])
+    write(weight)
+    assert_same_run(run(model, text, cache=cache), run(model, text))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+@torch.no_grad()
+def test_a_write_through_data_is_seen_in_a_sparse_weight(layout):
+    model = patched("llama")
+    weight = projection(model).weight = torch.nn.Parameter(projection(model).weight.to_sparse(layout=layout))
+    cache = PagedCache(model).prefill(model, TEXT[:, :70])
+    weight.data.values().neg_()
+    assert_same_run(run(model, TEXT, cache=cache), run(model, TEXT))
+
+
 def test_an_empty_cache_follows_the_model_to_another_dtype():
     model = patched("llama").bfloat16()
     cache = PagedCache(model)

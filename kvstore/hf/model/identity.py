@@ -77,23 +77,41 @@ def _version_1_summary(name: str, weight: torch.Tensor) -> str:
     return repr((name, weight.shape, weight.dtype, int(words.sum(dtype=torch.int32)), sample))
 
 
+def _middle_line(tensor: torch.Tensor) -> tuple[int, int, int]:
+    """The offset, stride and length of an evenly spaced run of the tensor's own elements, which skips any gaps."""
+    axes = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if stride)
+    first, step, length = 0, 1, 1
+    for stride, size in axes:
+        if length == 1:
+            step, length = stride, size
+        elif stride == step * length:
+            length *= size
+        else:
+            first += size // 2 * stride
+    return first, step, length
+
+
 def _mark(weight: Any, may_wait: bool) -> tuple[Any, Any]:
-    """What is cheap to know of a weight: where it is and how often it was written, and a few of its bytes or None."""
+    """What is cheap to know of a weight: where and how it is stored, and a few of its bytes or None."""
     if not isinstance(weight, torch.Tensor):
         return (id(weight), weight), b""  # kept, so that no later object gets its id
-    state = id(weight), compat.write_count(weight), weight.requires_grad
+    state = id(weight), weight.requires_grad
     if type(weight) is not torch.nn.Parameter and (parts := compat.plain_tensors(weight))[0] is not weight:
         places, samples = zip(*(_mark(part, may_wait) for part in parts), strict=True)
-        return (state, places), None if None in samples else samples
-    if weight.is_meta or weight.layout != torch.strided or not weight.is_contiguous():
+        return (state, places, [compat.write_count(part) for part in parts]), None if None in samples else samples
+    if (weight.layout != torch.strided and (weight := compat.stored_values(weight)) is None) or weight.is_meta:
         return state, b""
-    address, size_bytes = weight.data_ptr(), weight.nbytes
-    if not weight.is_cpu:
-        middle = weight.detach().view(-1)[weight.numel() // 2 :][:_WATCHED_BYTES] if may_wait else None
-        return (state, address), None if middle is None else repr(middle.tolist())
-    readable = address and weight.untyped_storage().nbytes()
-    sample = ctypes.string_at(address + size_bytes // 2, min(size_bytes // 2, _WATCHED_BYTES)) if readable else b""
-    return (state, address, size_bytes), sample
+    address, item_bytes = weight.data_ptr(), weight.itemsize
+    place = state, address, weight.dtype, weight.shape, weight.stride()
+    if not (may_wait or weight.is_cpu):
+        return place, None
+    if not (address and weight.untyped_storage().nbytes()):
+        return place, b""
+    first, stride, length = (0, 1, weight.numel()) if weight.is_contiguous() else _middle_line(weight)
+    first, count = first + length // 2 * stride, min(length - length // 2, _WATCHED_BYTES // item_bytes)
+    if weight.is_cpu and stride == 1:
+        return place, ctypes.string_at(address + first * item_bytes, count * item_bytes)
+    return place, repr(weight.detach().as_strided((count,), (stride,), weight.storage_offset() + first).tolist())
 
 
 def _digest(summaries: list[str]) -> str:
@@ -112,7 +130,7 @@ class Watcher:
     """Tells one model's identity. A weight is read whole only when its address, its write count or a sample changes."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[Any, Any, str]] = {}  # by name: place, sample, summary
+        self._known: dict[str, tuple[Any, Any, str]] = {}  # by name: place and write count, sample, summary
         self._adapter_layers: list[Any] = []
         self._latest = Identity("", "", "", "", 0)
         self.writes = 0  # to all weights, at the latest look
@@ -129,7 +147,7 @@ class Watcher:
                 name, (place, sample) = prefix + own_name, _mark(weight, may_wait)
                 entry = self._known.get(name)
                 counted = compat.write_count(weight)  # if it is not, only reading it all tells, before each prompt
-                self.writes += counted or 0
+                place, self.writes = (place, counted), self.writes + (counted or 0)
                 if not entry or entry[0] != place or sample not in (None, entry[1]) or (may_wait and counted is None):
                     entry, changed = (place, sample, _summary(name, weight)), True
                 known[name] = entry
