@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -149,6 +150,23 @@ def adapter_call_arguments(layer: Any) -> dict[str, Any]:
     """What PEFT gives an adapter layer during one call: `adapter_names` for each row, or `alora_offsets`."""
     hooks = layer._forward_pre_hooks.values()
     return {name: value for hook in hooks for name, value in getattr(hook, "keywords", {}).items()}
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch multiplies bf16 or f16 matrices with instructions that this CPU has for them."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    # oneDNN also claims bf16 on plain AVX-512, where it emulates it at a quarter of float32's speed.
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()
+    is_native = torch.cpu._is_avx512_bf16_supported() and limit not in ("AVX512_CORE", "AVX512_CORE_VNNI")
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and (is_native or not torch.cpu._is_avx512_supported())
+
+
+def transforms_functions() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, which an operator needs rules of its own for."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def without_subclasses() -> Any:

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from kvstore.errors import UnsupportedModelError, checked_bool
 from kvstore.hf import compat
 from kvstore.hf.generation import HOOKS, Hook
-from kvstore.hf.model import latent
+from kvstore.hf.model import latent, linears
 from kvstore.hf.model.layout import IMPLEMENTATION, PATCH_ATTRIBUTE, Layout, Options, Patch, Runtime, unwrap
 from kvstore.hf.model.masks import describe_mask
 from kvstore.hf.model.probe import probe, sample_inputs, trial
@@ -82,6 +82,7 @@ def unpatch(model: Model) -> Model:
             del vars(module)[name]
             if before is not None:
                 vars(module)[name] = before
+    linears.remove(installed.model)
     for config, implementation in installed.configs:
         if compat.attention_of(config) == IMPLEMENTATION:
             compat.set_attention(config, "eager" if implementation == IMPLEMENTATION else implementation)
@@ -114,6 +115,7 @@ def _install(model: Any, options: Options) -> None:
         _override(installed, model, compat.CALL, PagedForward(installed, model, getattr(model, compat.CALL)))
         for name in HOOKS if compat.generates(model) else ():
             _override(installed, model, name, Hook(installed, name))
+        linears.install(model)
     except BaseException:
         unpatch(model)
         for module, config in shared:

@@ -1,0 +1,114 @@
+"""Linear layers of 16-bit models in float32, on CPUs where torch's 16-bit matrix product is several times slower."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from kvstore.hf import compat
+
+Tensor = torch.Tensor
+
+SLOW_DTYPES = {dtype for dtype in (torch.bfloat16, torch.float16) if not compat.cpu_multiplies(dtype)}
+# Converting a weight costs as much as torch's own product with 4 to 6 tokens, on AVX2 and on AVX-512.
+FEWEST_TOKENS = 8
+# Of one float32 product. Larger tiles take more memory; with smaller ones, converting and packing begin to show.
+TILE_TOKENS, TILE_OUTPUTS = 1024, 512
+_LAYERS = (torch.nn.Linear, Conv1D)
+_PLAIN = (Tensor, torch.nn.Parameter)
+_SWITCH_ATTRIBUTE = "_kvstore_linears"
+
+
+@dataclass
+class Switch:
+    """Turns off a `Float32Forward` that other code has since wrapped, and that therefore cannot be removed."""
+
+    on: bool = True
+
+
+class Float32Forward:
+    """Stands in for a linear layer's `forward`. It decides in each call, as dtypes, devices and weights change."""
+
+    def __init__(self, layer: Any, switch: Switch) -> None:
+        self.layer, self.switch = layer, switch
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer, x = self.layer, args[0] if len(args) == 1 and not kwargs else None
+        if _is_slow(x) and type(layer) in _LAYERS and self.switch.on:
+            weight, bias = layer.weight, layer.bias
+            if _is_plain(weight, x) and (bias is None or _is_plain(bias, x)) and weight.ndim == 2:
+                return _linear(x, weight.T if type(layer) is Conv1D else weight, bias)
+        return type(layer).forward(layer, *args, **kwargs)
+
+
+def install(model: torch.nn.Module) -> None:
+    """The model keeps no list of the layers, which would hold on to the weights of those that it replaces later."""
+    if SLOW_DTYPES:
+        switch = vars(model)[_SWITCH_ATTRIBUTE] = Switch()
+        for layer in model.modules():
+            own = vars(layer).get("forward")
+            if type(layer) in _LAYERS and (own is None or isinstance(own, Float32Forward)):
+                vars(layer)["forward"] = Float32Forward(layer, switch)
+
+
+def remove(model: torch.nn.Module) -> None:
+    vars(model).pop(_SWITCH_ATTRIBUTE, Switch()).on = False
+    for layer in model.modules():
+        if isinstance(vars(layer).get("forward"), Float32Forward):
+            del vars(layer)["forward"]
+
+
+def _is_slow(x: Any) -> bool:
+    """Whether torch would be slow on the input `x` [..., inputs], and nothing has a say in how it is multiplied."""
+    return (
+        type(x) is Tensor
+        and x.dtype in SLOW_DTYPES
+        and x.is_cpu
+        and x.layout == torch.strided
+        and not x.is_nested
+        and x.ndim > 1
+        and x.numel() >= FEWEST_TOKENS * x.shape[-1] > 0
+        and not torch.is_autocast_enabled("cpu")
+        and not compat.transforms_functions()
+    )
+
+
+def _is_plain(tensor: Any, x: Any) -> bool:
+    return type(tensor) in _PLAIN and tensor.dtype == x.dtype and tensor.is_cpu and tensor.layout == torch.strided
+
+
+# An operator, so that autograd saves no float32 copy, and a compiled graph does not depend on the number of tiles.
+@torch.library.custom_op("kvstore_hf::linear", mutates_args=())
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[..., inputs] times `weight` [outputs, inputs], plus `bias` [outputs], rounded once."""
+    out = x.new_empty(*x.shape[:-1], len(weight))
+    for tokens, results in zip(*(each.flatten(0, -2).split(TILE_TOKENS) for each in (x, out)), strict=True):
+        wide = tokens.float()
+        for start in range(0, len(weight), TILE_OUTPUTS):
+            tile = slice(start, start + TILE_OUTPUTS)
+            own_bias = None if bias is None else bias.expand(len(weight))[tile].float()
+            results[:, tile] = torch.nn.functional.linear(wide, weight[tile].float(), own_bias)
+    return out
+
+
+@_linear.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _ = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), rows = ctx.saved_tensors, gradient.flatten(0, -2)
+    return (
+        None if weight is None else gradient @ weight,
+        None if x is None else rows.T @ x.flatten(0, -2),
+        rows.sum(0) if any(ctx.needs_input_grad[2:]) else None,
+    )
+
+
+_linear.register_autograd(_backward, setup_context=_save)
