@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import CacheFullError
-from . import bench, check, generate, info
+from . import bench, check, evaluate, generate, info
 
 _EXPECTED = (OSError, ValueError, ImportError, MemoryError, CacheFullError)
 _INTERRUPTED = 130  # as a shell reports SIGINT
@@ -15,7 +15,7 @@ _INTERRUPTED = 130  # as a shell reports SIGINT
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvstore", description="A paged, quantized, retrieval-sparse KV cache.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"generate": generate, "bench": bench, "info": info, "check": check}.items():
+    for name, module in {"generate": generate, "eval": evaluate, "bench": bench, "info": info, "check": check}.items():
         own = commands.add_parser(name, help=module.HELP)
         own.set_defaults(run=module.run)
         if hasattr(module, "add_arguments"):

@@ -1,6 +1,7 @@
-"""Types of command-line arguments."""
+"""Types and checks of command-line arguments."""
 
 import argparse
+import os
 from collections.abc import Callable
 
 
@@ -11,3 +12,9 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def require_writable(flag: str, path: str) -> None:
+    folder = os.path.dirname(path) or "."
+    if not path or os.path.isdir(path) or not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+        raise ValueError(f"{flag} is {path!r}, but it must name a file in a folder that can be written")

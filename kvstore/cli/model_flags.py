@@ -1,0 +1,69 @@
+"""The flags that choose a model and its cache, for every command that runs one."""
+
+import argparse
+import os
+from typing import Any
+
+from ..native.formats import parse_kv_dtype
+from ..options import Streaming
+from ..retrieval.settings import Sparse
+from .arguments import at_least
+
+
+def _budget(text: str) -> int | float:
+    try:
+        return int(text) if text.isdigit() else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number of tokens nor a share such as 0.125") from None
+
+
+def _formats(text: str) -> str | tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",")) if "," in text else text
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face model")
+    parser.add_argument("--raw", action="store_true", help="leave out the model's chat template")
+    parser.add_argument("--device", help="default: cuda if kvstore was built for it and there is one, else cpu")
+    parser.add_argument(
+        "--dtype",
+        choices=["auto", "float32", "bfloat16", "float16"],
+        default="auto",
+        help="of the weights (default: the model's own)",
+    )
+
+
+def add_cache_flags(parser: argparse.ArgumentParser) -> Any:
+    """Return their group, for a command's own."""
+    cache = parser.add_argument_group("cache")
+    cache.add_argument(
+        "--kv-dtype", type=_formats, default="auto", metavar="FORMAT[,FORMAT]", help="one format, or keys,values"
+    )
+    reach = cache.add_mutually_exclusive_group()
+    reach.add_argument("--sparse-budget", type=_budget, metavar="N", help="keys read per new token, or their share")
+    reach.add_argument("--stream-window", type=at_least(1), metavar="N", help="keep 4 first and N latest tokens")
+    cache.add_argument(
+        "--prefill-mass", type=float, metavar="M", help="read long prompts sparsely, keeping this share of attention"
+    )
+    cache.add_argument("--offload", metavar="cpu|FOLDER", help="keep the blocks in host memory or in a file there")
+    return cache
+
+
+def cache_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `patch` that the flags change, checked as far as they can be without the model."""
+    budget, mass, window = arguments.sparse_budget, arguments.prefill_mass, arguments.stream_window
+    if mass is not None and window is not None:
+        raise ValueError("--prefill-mass and --stream-window exclude each other")
+    options: dict[str, Any] = {}
+    if str(arguments.kv_dtype).lower() != "auto":
+        parse_kv_dtype(arguments.kv_dtype)
+        options["kv_dtype"] = arguments.kv_dtype
+    if budget is not None or mass is not None:
+        options["sparse"] = Sparse(1.0 if budget is None else budget, prefill_mass=mass)
+    if window is not None:
+        options["streaming"] = Streaming(window)
+    if arguments.offload is not None:
+        if arguments.offload != "cpu" and not os.path.isdir(arguments.offload):
+            raise ValueError(f"--offload is {arguments.offload!r}, but it must be cpu or a folder that exists")
+        options["offload"] = arguments.offload
+    return options
