@@ -32,10 +32,14 @@ class Float32Forward:
 
     def __init__(self, layer: Any, switch: Switch) -> None:
         self.layer, self.switch = layer, switch
+        self.fewest_values = FEWEST_TOKENS * (layer.nx if type(layer) is Conv1D else layer.in_features)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer, x = self.layer, args[0] if len(args) == 1 and not kwargs else None
-        if _is_slow(x) and type(layer) in _LAYERS and self.switch.on:
+        layer = self.layer
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        # Each layer of a decode step gets no further than this line.
+        is_slow = type(x) is Tensor and x.dtype in SLOW_DTYPES and x.is_cpu and x.numel() >= self.fewest_values
+        if is_slow and self.switch.on and type(layer) in _LAYERS and _is_ordinary(x):
             weight, bias = layer.weight, layer.bias
             if _is_plain(weight, x) and (bias is None or _is_plain(bias, x)) and weight.ndim == 2:
                 return _linear(x, weight.T if type(layer) is Conv1D else weight, bias)
@@ -59,19 +63,10 @@ def remove(model: torch.nn.Module) -> None:
             del vars(layer)["forward"]
 
 
-def _is_slow(x: Any) -> bool:
-    """Whether torch would be slow on the input `x` [..., inputs], and nothing has a say in how it is multiplied."""
-    return (
-        type(x) is Tensor
-        and x.dtype in SLOW_DTYPES
-        and x.is_cpu
-        and x.layout == torch.strided
-        and not x.is_nested
-        and x.ndim > 1
-        and x.numel() >= FEWEST_TOKENS * x.shape[-1] > 0
-        and not torch.is_autocast_enabled("cpu")
-        and not compat.transforms_functions()
-    )
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether the input `x` [..., inputs] is dense, and nothing else has a say in how it is multiplied."""
+    is_dense = x.layout == torch.strided and not x.is_nested and x.ndim > 1
+    return is_dense and not torch.is_autocast_enabled("cpu") and not compat.transforms_functions()
 
 
 def _is_plain(tensor: Any, x: Any) -> bool:
