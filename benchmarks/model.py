@@ -1,4 +1,4 @@
-"""The model that the whole-model suites run, its text, and one step of its decoding."""
+"""The models that the whole-model suites run, their text, and one step of decoding."""
 
 import copy
 from collections.abc import Callable
@@ -13,20 +13,22 @@ from kvstore.bench.timing import Case
 from kvstore.hf import PagedCache
 from tests.support.accuracy import relative_rms
 
+LONG_MODEL = "ibm-granite/granite-4.0-350m"  # for contexts of up to 32,768 tokens
 
-def load_model(dtype: torch.dtype) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(quality.MODEL, dtype=dtype)
+
+def load_model(dtype: torch.dtype, name: str = quality.MODEL) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     model.generation_config.eos_token_id = None  # every case generates equally many tokens
     return model
 
 
-def load_tokenizer() -> Any:
-    return transformers.AutoTokenizer.from_pretrained(quality.MODEL)
+def load_tokenizer(name: str = quality.MODEL) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(name)
 
 
-def text_ids(tokens: int) -> torch.Tensor:
+def text_ids(tokens: int, name: str = quality.MODEL) -> torch.Tensor:
     """[1, tokens]"""
-    return quality.text(load_tokenizer(), tokens)[None]
+    return quality.text(load_tokenizer(name), tokens)[None]
 
 
 def patched(stock: Any, **options: Any) -> Any:

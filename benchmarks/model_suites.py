@@ -4,6 +4,7 @@ import copy
 import math
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -14,10 +15,12 @@ import torch
 import transformers
 
 import kvstore
-from benchmarks.model import Steps, load_model, patched, text_ids
+from benchmarks import quality
+from benchmarks.model import LONG_MODEL, Steps, load_model, patched, text_ids
 from benchmarks.suite import Suite
 from kvstore.bench.timing import Case, Timing
 from kvstore.hf import PagedCache, generate_batch
+from kvstore.hf.model.linears import SLOW_DTYPES
 from tests.support.accuracy import relative_rms
 
 LONG_CONTEXT = 8000
@@ -88,6 +91,25 @@ def model_prefill(suite: Suite) -> None:
         cases = {f"{name}, {tokens:,} tokens": partial(_prompt, model, ids, stock) for name, model in models.items()}
         theirs, ours = suite.time(cases, cold=False, case_seconds=5).values()
         suite.at_most(f"{tokens:,} tokens: time over stock's", ours / theirs, 1)
+
+
+def bf16_prefill(suite: Suite) -> None:
+    """SmolLM2-135M and granite-4.0-350m reading 1,024 tokens, with bf16 weights and with float32 ones."""
+    print(f"  kvstore multiplies bf16 weights in {'float32' if torch.bfloat16 in SLOW_DTYPES else 'bf16'} here")
+
+    def case(name: str, dtype: torch.dtype, prepare: Callable[[Any], Any]) -> Case:
+        model, ids = prepare(load_model(dtype, name)), text_ids(1024, name)
+        model(ids[:, :16])
+        return Case([partial(model, ids, use_cache=True, logits_to_keep=1)])
+
+    for label, name in (("SmolLM2", quality.MODEL), ("granite", LONG_MODEL)):
+        cases = {
+            f"kvstore float32, {label}": partial(case, name, torch.float32, kvstore.patch),
+            f"kvstore bf16, {label}": partial(case, name, torch.bfloat16, kvstore.patch),
+            f"stock bf16, {label}": partial(case, name, torch.bfloat16, lambda model: model),
+        }
+        wide, narrow, _ = suite.time(cases, rounds=5, cold=False, case_seconds=20).values()
+        suite.at_most(f"{label}: bf16's time over float32's", narrow / wide, 1.3)
 
 
 def batch(suite: Suite) -> None:
