@@ -5,14 +5,28 @@ import dataclasses
 import json
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
-from benchmarks import dense, disk, footprint, growth, model_peers, model_suites, overhead, plot, shapes, variants
+from benchmarks import (
+    dense,
+    disk,
+    first_token,
+    footprint,
+    growth,
+    model_peers,
+    model_suites,
+    overhead,
+    plot,
+    shapes,
+    variants,
+)
 from benchmarks.peers import ggml, vllm
 from benchmarks.suite import Suite
 from kvstore.bench import machine
+from kvstore.bench.timing import Timing
 
 SUITES = {
     run.__name__: run
@@ -35,14 +49,18 @@ SUITES = {
         model_suites.generate,
         model_suites.model_decode,
         model_suites.model_prefill,
+        model_suites.bf16_prefill,
         model_suites.batch,
         model_suites.beams,
         model_suites.load,
         model_suites.stream,
         model_peers.llama_cpp,
         model_peers.quantized_cache,
+        first_token.first_token,
     )
 }
+# Suites whose cases take minutes each, with their plots. Under --match they keep the saved timings of the other cases.
+IN_PIECES = {"first_token": first_token.save_plot}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -63,6 +81,15 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def saved_timings(path: Path, setup: dict[str, Any]) -> list[Timing]:
+    if not path.exists():
+        return []
+    record = json.loads(path.read_text())
+    if differing := [key for key in ("cpu", "cpu_isa", "threads") if record["machine"][key] != setup[key]]:
+        raise SystemExit(f"{path} has timings with another {differing[0]}: remove it, or choose another --out")
+    return [Timing(**timing) for timing in record["timings"]]
+
+
 def main() -> None:
     arguments = parse_arguments()
     torch.set_num_threads(arguments.threads)
@@ -77,6 +104,9 @@ def main() -> None:
     for name in arguments.suites or SUITES:
         suite, about = Suite(name, arguments.match, arguments.rounds), SUITES[name].__doc__
         print(f"\n{name}: {about}", flush=True)
+        path = arguments.out / f"{name}.json"
+        if name in IN_PIECES and arguments.match:
+            suite.timings = saved_timings(path, setup)
         torch.manual_seed(0)
         start = time.perf_counter()
         with torch.no_grad():
@@ -84,10 +114,10 @@ def main() -> None:
         print(f"  took {time.perf_counter() - start:.0f} s")
         results += [target.met for target in suite.targets]
         record = {"about": about, "machine": setup, **dataclasses.asdict(suite)}
-        (arguments.out / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+        path.write_text(json.dumps(record, indent=1) + "\n")
         if 0 < len(suite.timings) <= plot.MOST_BARS:
             hardware = f"{setup['cpu']}, {setup['cpu_isa']}, {arguments.threads} threads"
-            plot.save(suite, f"{about}\n{hardware}", arguments.out / f"{name}.png")
+            IN_PIECES.get(name, plot.save)(suite, f"{about}\n{hardware}", path.with_suffix(".png"))
     print(f"\n{results.count(True)} targets met, {results.count(False)} missed, {results.count(None)} not run.")
     print(f"JSON and plots are in {arguments.out}")
 

@@ -1,8 +1,9 @@
-"""A bar chart of a suite's timings."""
+"""A suite's timings as a bar chart, or as lines against the prompt's length."""
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.limit import ARITHMETIC
 from benchmarks.suite import Suite
@@ -22,6 +23,28 @@ def save(suite: Suite, title: str, path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.1, y=0.01)
     axes.set_xlabel("median ms (less is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title, fontsize=10)
+    figure.savefig(path, dpi=130)
+
+
+def save_lines(lines: dict[str, dict[int, float]], colors: dict[str, str], title: str, path: Path) -> None:
+    """Each of `lines` maps tokens to seconds. Both axes are logarithmic."""
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    for name, points in lines.items():
+        if points:
+            label = f"{name}: {points[max(points)]:,.1f} s at {max(points):,}"
+            axes.loglog(list(points), list(points.values()), "o-", color=colors[name], label=label)
+    lengths = sorted({length for points in lines.values() for length in points})
+    axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
+    axes.set_xticks([], minor=True)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.yaxis.set_minor_formatter("")
+    axes.set(xlabel="tokens", ylabel="seconds (less is better)")
+    axes.grid(color="#e5e5e5")
+    axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize=10)
     figure.savefig(path, dpi=130)

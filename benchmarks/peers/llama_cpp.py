@@ -1,9 +1,10 @@
-"""llama.cpp end to end: the `llama-completion` on the PATH, on a GGUF copy of a transformers Llama."""
+"""llama.cpp end to end: the `llama-completion` on the PATH, on a GGUF copy of SmolLM2 or of a dense Granite 4."""
 
 import json
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from benchmarks.suite import AbsentError
 
 PROGRAM = "llama-completion"
+_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 class Answer(NamedTuple):
@@ -26,10 +28,10 @@ def require() -> None:
         raise AbsentError(f"llama.cpp's {PROGRAM} is not on the PATH")
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, splitting: str) -> None:
     tokens, special = tokenizer.convert_ids_to_tokens(range(len(tokenizer))), tokenizer.added_tokens_decoder
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(splitting)
     writer.add_token_list(tokens)
     writer.add_token_types([gguf.TokenType["CONTROL" if id in special else "NORMAL"] for id in range(len(tokens))])
     writer.add_token_merges(list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])))
@@ -37,25 +39,43 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any) -> None:
     writer.add_add_bos_token(False)
 
 
-def convert(model: Any, tokenizer: Any, path: Path) -> None:
-    """Write SmolLM2 with f16 matrices, which llama.cpp multiplies on any CPU with vector instructions."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+def _llama_weights(model: Any, head_dim: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """The weights under a Llama's names, in llama.cpp's order of channels."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbouring channels, not halves
+            yield name, weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        elif "shared_mlp.input_linear" in name:
+            for part, half in zip(("mlp.gate_proj", "mlp.up_proj"), weight.chunk(2), strict=True):
+                yield name.replace("shared_mlp.input_linear", part), half
+        else:
+            yield name.replace("shared_mlp.output_linear", "mlp.down_proj"), weight
+
+
+def convert(model: Any, tokenizer: Any, path: Path, dtype: torch.dtype = torch.float16) -> None:
+    """Write the model with bf16 matrices, or f16 ones, which llama.cpp multiplies on any CPU with vectors."""
+    config, is_granite = model.config, model.config.model_type == "granitemoehybrid"
+    writer = gguf.GGUFWriter(path, "granite" if is_granite else "llama")
+    head_dim = config.hidden_size // config.num_attention_heads
     writer.add_context_length(config.max_position_embeddings)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_feed_forward_length(config.shared_intermediate_size if is_granite else config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    _add_tokenizer(writer, tokenizer)
+    if is_granite:
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+    _add_tokenizer(writer, tokenizer, "dbrx" if is_granite else "smollm")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbouring channels, not halves
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        stored = weight.detach().to(torch.float16 if weight.dim() == 2 else torch.float32)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored.numpy())
+    for name, weight in _llama_weights(model, head_dim):
+        stored = weight.detach().to(dtype if weight.dim() == 2 else torch.float32)
+        data, kind = stored.view(torch.uint8).numpy(), gguf.GGMLQuantizationType[_TYPES[stored.dtype]]
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
