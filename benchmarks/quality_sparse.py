@@ -16,7 +16,7 @@ from kvstore.evaluation.measure import measure
 from kvstore.evaluation.scores import compare
 from kvstore.evaluation.trial import language_reference, make_trial
 from kvstore.hf import PagedCache
-from kvstore.retrieval.settings import OBSERVED_QUERIES, selector_of
+from kvstore.retrieval.settings import QUESTION_TOKENS, selector_of
 
 SELECTORS = ("sketch", "minmax", "mean", "max", "strided", "important")
 SHARES = (16, 8, 4, 2)  # budgets, as fractions of the context
@@ -41,7 +41,7 @@ def layer_recalls(q: torch.Tensor, k: torch.Tensor, later: int, budgets: list[in
         seq = cache.new_sequence()
         cache.update(0, cache.extend([seq], [length - later]), k[:-later], k[:-later])
         if selector == "important":
-            cache.observe(0, cache.view([seq], [OBSERVED_QUERIES]), q[-later - OBSERVED_QUERIES : -later])
+            cache.observe(0, cache.view([seq], [QUESTION_TOKENS]), q[-later - QUESTION_TOKENS : -later])
         cache.update(0, cache.extend([seq], [later]), k[-later:], k[-later:])
         step = cache.view([seq], [len(last)], decode=[True])
         settings = (dataclasses.replace(sparse, budget=budget) for budget in budgets)
@@ -66,7 +66,7 @@ def mean_recalls(model: Any, ids: list[int], budgets: list[int]) -> dict[str, li
 
     def record(cache: kvstore.KVCache, layer: int, step: Any, q: torch.Tensor, scale: float, **_: Any) -> None:
         usual = q * (scale * q.shape[2] ** 0.5)  # for the usual scale, which not every model has
-        queries[layer] = torch.cat((queries[layer], usual))[-later - OBSERVED_QUERIES :]
+        queries[layer] = torch.cat((queries[layer], usual))[-later - QUESTION_TOKENS :]
 
     stored = PagedCache(kvstore.patch(model, on_attend=record)).prefill(model, ids).to_dynamic().layers
     sparse_layers = range(kvstore.Sparse().dense_layers, len(stored))

@@ -1,3 +1,4 @@
+PREFILL_TILE: int
 SUMMARY_COUNT_BYTES: int
 
 def variants() -> list[str]: ...

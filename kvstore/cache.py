@@ -314,7 +314,7 @@ class KVCache:
 
     def read_counts(self) -> tuple[int, int]:
         """Return how many keys sparse queries have read in all layers, and how many dense attention would have."""
-        read, dense = self.retrieval.counts.tolist() if self.retrieval else (0, 0)
+        read, dense = self.retrieval.counts.view(2, 2).sum(0).tolist() if self.retrieval else (0, 0)
         return round(read), round(dense)
 
     def save(self, path: FilePath, seq: int) -> None:

@@ -18,5 +18,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("summary_bytes", [](const std::string& selector, int anchors, int channels, int block_size) {
     return ops::summary_bytes(ops::parse_selector(selector, anchors), channels, block_size);
   });
+  module.attr("PREFILL_TILE") = kPrefillTile;
   module.attr("SUMMARY_COUNT_BYTES") = kSummaryCountBytes;
 }

@@ -39,6 +39,30 @@ struct QueryParams {
   KVSTORE_INLINE int group() const { return q.heads() / k_pool.heads; }
 };
 
+/// Sparse prefill. Queries and keys are taken in tiles of kPrefillTile positions, counted from 0.
+constexpr int kPrefillTile = 64;
+
+struct PrefillRule {
+  Ints<1> ends;  // [batch], optional: whole tiles of queries before this place are sparse. 0: the sequence decodes.
+  float mass = 1.0f;
+  int64_t sink_tokens = 0;
+  int64_t local_tokens = 0;
+  // Both are contiguous. A tile of queries has the index of its first token, divided by kPrefillTile.
+  View<int32_t, 2> skipped_counts;  // [tokens / kPrefillTile, kv_heads]
+  View<int32_t, 3> skipped;         // the same by any width: the first of those tiles of keys, padded with -1
+
+  KVSTORE_INLINE bool applies(int64_t seq) const { return ends && ends(seq) > 0; }
+
+  /// The tiles of keys that the whole tile of queries at `place` may skip: all its queries see them, and none has one
+  /// of them as its first key or among its sink and local tokens.
+  KVSTORE_INLINE KeyRange skippable_tiles(const Sequence& sequence, int64_t place) const {
+    const int64_t last = place + kPrefillTile - 1;
+    if (last >= ends(sequence.index) || sequence.scoring.tree_mask) return {};
+    const int64_t begin = greater(sink_tokens, sequence.visible_places(last, last).recent.begin + 1);
+    return {ceil_div<int64_t>(begin, kPrefillTile), lesser(place + 1 - local_tokens, place) / kPrefillTile};
+  }
+};
+
 struct AttendParams : QueryParams {
   Pool v_pool;
   bool latent = false;        // the values are the leading channels of the keys, and `v_pool` is `k_pool`
@@ -46,6 +70,7 @@ struct AttendParams : QueryParams {
   Floats<1> sink_logits;      // [heads]
   Ints<3> visible;            // [tokens, 1 or kv_heads or heads, keys], padded with -1
   Ints<1> use_visible;        // [batch], optional: sequences with 0 ignore `visible`
+  PrefillRule prefill;
   bool precise = false;
   Rows out;            // [tokens, heads, v_head_dim], contiguous
   View<float, 2> lse;  // [tokens, heads], contiguous

@@ -8,6 +8,10 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef KVSTORE_BUILDS_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace kvstore::cpu {
 namespace {
@@ -16,6 +20,18 @@ struct Variant {
   const char* name;
   const Kernels& (*kernels)();
 };
+
+#ifdef KVSTORE_BUILDS_AMX
+/// Linux lets a process use the matrix registers only once it has asked for them.
+bool gets_amx() {
+  constexpr unsigned kTilesOfBf16 = 1u << 22 | 1u << 24;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned registers[4] = {};
+  return __get_cpuid_count(7, 0, &registers[0], &registers[1], &registers[2], &registers[3]) != 0 &&
+         (registers[3] & kTilesOfBf16) == kTilesOfBf16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 std::vector<Variant> find_variants() {
   std::vector<Variant> found = {{"portable", portable_kernels}};
@@ -32,7 +48,11 @@ std::vector<Variant> find_variants() {
   found.push_back({"avx512", avx512_kernels});
   if (!__builtin_cpu_supports("avx512vnni")) return found;
   found.push_back({"avx512_vnni", avx512_vnni_kernels});
-  if (__builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", avx512_bf16_kernels});
+  if (!__builtin_cpu_supports("avx512bf16")) return found;
+  found.push_back({"avx512_bf16", avx512_bf16_kernels});
+#ifdef KVSTORE_BUILDS_AMX
+  if (gets_amx()) found.push_back({"avx512_amx", avx512_amx_kernels});
+#endif
 #elif defined(__aarch64__)
   found.push_back({"neon", neon_kernels});
 #endif

@@ -261,6 +261,7 @@ Splits plan_splits(const Plan& plan) {
 
 void attend(const AttendParams& params) {
   constexpr int kPrefillRows = 128;  // more share each tile; fewer leave room for a second thread block
+  ops::require(!params.prefill.ends, "prefill_mass has no CUDA kernel");
   require_aligned(params.k_pool, "k_pool");
   require_aligned(params.v_pool, "v_pool");
   const int64_t tokens = params.q.tokens();

@@ -1,5 +1,6 @@
 // The operators: schemas, and the step from arguments to a kernel. docs/api.md explains the arguments.
 #include <algorithm>
+#include <bit>
 
 #include "ops/arguments.h"
 
@@ -68,7 +69,8 @@ void require_lists(const QueryParams& params, int64_t lists, const char* subject
           " lists a query, but there must be 1, kv_heads = ", params.k_pool.heads, " or heads = ", params.q.heads());
 }
 
-void attend(Call& call, const Kernels& kernels) {
+/// Reads all that `attend` takes but its lists of keys, and allocates its results.
+AttendParams read_attention(Call& call) {
   AttendParams params;
   read_queries(call, params);
   const int64_t tokens = params.q.tokens();
@@ -85,16 +87,46 @@ void attend(Call& call, const Kernels& kernels) {
   }
   params.relative_values = read_relative_table(call, "relative_values", heads, channels);
   params.sink_logits = read_float32(call, "sink_logits", {{"heads", heads}});
-  params.visible = read_ints(call, "visible", {{"tokens", tokens}, {"lists"}, {"keys"}});
-  if (params.visible) require_lists(params, params.visible.size[1], "visible has ");
   params.use_visible = read_ints(call, "use_visible", {{"batch", params.paging.batch()}});
-  require(params.visible || !params.use_visible, "use_visible is given without visible");
   params.scoring.query_first_keys = read_ints(call, "query_first_keys", {{"tokens", tokens}});
   require(!(params.scoring.tree_mask && params.scoring.query_first_keys),
           "tree_mask cannot be combined with query_first_keys");
   params.precise = call.get<bool>("precise") || params.scoring.rope_cos;
   params.out = rows_of(new_tensor(call, params.q.dtype, {tokens, heads, channels}));
   params.lse = view_of<float, 2>(new_tensor(call, Dtype::kF32, {tokens, heads}));
+  return params;
+}
+
+void read_lists(const Call& call, AttendParams& params) {
+  params.visible = read_ints(call, "visible", {{"tokens", params.q.tokens()}, {"lists"}, {"keys"}});
+  if (params.visible) require_lists(params, params.visible.size[1], "visible has ");
+  require(params.visible || !params.use_visible, "use_visible is given without visible");
+}
+
+void attend(Call& call, const Kernels& kernels) {
+  AttendParams params = read_attention(call);
+  read_lists(call, params);
+  kernels.attend(params);
+}
+
+void require_no_rope(const QueryParams& params) {
+  require(!params.scoring.rope_cos, "rope cannot be combined with retrieval, whose summaries are of unrotated keys");
+}
+
+/// `attend` with sparse prefill. It also returns how many tiles were skipped, and the first `width` of them.
+void prefill(Call& call, const Kernels& kernels) {
+  AttendParams params = read_attention(call);
+  read_lists(call, params);
+  require_no_rope(params);
+  PrefillRule& rule = params.prefill;
+  rule.ends = read_ints(call, "prefill_ends", {{"batch", params.paging.batch()}});
+  rule.mass = read_limit(call, "prefill_mass", 1);
+  rule.sink_tokens = read_int(call, "keep_sink", 0, kLongestSequence);
+  rule.local_tokens = read_int(call, "keep_local", 0, kLongestSequence);
+  const int64_t tiles = params.q.tokens() / kPrefillTile;
+  const int64_t width = read_int(call, "width", 0, capacity(params.paging) / kPrefillTile);
+  rule.skipped_counts = view_of<int32_t, 2>(new_tensor(call, Dtype::kInt32, {tiles, params.k_pool.heads}));
+  rule.skipped = view_of<int32_t, 3>(new_tensor(call, Dtype::kInt32, {tiles, params.k_pool.heads, width}));
   kernels.attend(params);
 }
 
@@ -114,10 +146,11 @@ Floats<3> read_importance(const Call& call, const Paging& paging, const Pool& ke
   return read_float32(call, "importance", {{"batch", paging.batch()}, {"keys"}, {"kv_heads", keys.heads}});
 }
 
-void select(Call& call, const Kernels& kernels) {
+/// Reads what `select` and `_retrieve` share, and allocates the lists.
+SelectParams read_selection(Call& call) {
   SelectParams params;
   read_queries(call, params);
-  require(!params.scoring.rope_cos, "rope cannot be combined with retrieval, whose summaries are of unrotated keys");
+  require_no_rope(params);
   params.summaries = read_summaries(call, params.k_pool);
   const int64_t tokens = params.q.tokens();
   const int64_t lists = call.get<int64_t>("lists");
@@ -134,11 +167,25 @@ void select(Call& call, const Kernels& kernels) {
   params.importance = read_importance(call, params.paging, params.k_pool);
   params.modes = read_ints(call, "modes", {{"tokens", tokens}});
   params.reused = read_ints(call, "reused", {{"tokens", tokens}, {"lists", lists}, {"keys"}});
-  params.retrieved_only = call.get<bool>("retrieved_only");
 
   const int64_t width = read_int(call, "width", 0, capacity(params.paging));
   params.chosen = view_of<int32_t, 3>(new_tensor(call, Dtype::kInt32, {tokens, lists, width}));
+  return params;
+}
+
+void select(Call& call, const Kernels& kernels) {
+  SelectParams params = read_selection(call);
+  params.retrieved_only = call.get<bool>("retrieved_only");
   kernels.select(params);
+}
+
+/// `select`, then `attend` over what it chose. It returns the results of `attend`, and the lists.
+void retrieve(Call& call, const Kernels& kernels) {
+  AttendParams attention = read_attention(call);
+  const SelectParams selection = read_selection(call);
+  attention.visible = std::bit_cast<Ints<3>>(selection.chosen);
+  kernels.select(selection);
+  kernels.attend(attention);
 }
 
 void anchors(Call& call, const Kernels& kernels) {
@@ -244,6 +291,13 @@ std::span<const Operator, kOperatorCount> operators() {
       "Tensor? relative_buckets=None, Tensor? relative_table=None, Tensor? relative_keys=None, "
       "Tensor? rope_cos=None, Tensor? rope_sin=None, bool rope_interleaved=False, Tensor? q_positions=None, "
       "Tensor? k_positions=None, ";
+  static const std::string pools = "Tensor q, Tensor k_pool, Tensor? v_pool, " + step + formats + "int v_head_dim=0, " +
+                                   scoring + "Tensor? relative_values=None, Tensor? sink_logits=None, ";
+  static const std::string attention =
+      pools + "Tensor? visible=None, Tensor? use_visible=None, bool precise=False, Tensor? query_first_keys=None";
+  static const std::string choice =
+      "int anchors=4, int keep_sink=64, int keep_local=256, float budget_share=0.0, float top_p=0.0, int preselect=0, ";
+  static const std::string memory = "Tensor? importance=None, Tensor? modes=None, Tensor? reused=None";
   static const std::array<Operator, kOperatorCount> all = {{
       {"update",
        "(Tensor(a!)? k_pool, Tensor(b!)? v_pool, Tensor? k, Tensor? v, " + step + formats + released +
@@ -255,19 +309,19 @@ std::span<const Operator, kOperatorCount> operators() {
        "SymInt stop, " +
            formats + "int head_dim=0, int v_head_dim=0, " + released + ") -> (Tensor, Tensor)",
        get},
-      {"attend",
-       "(Tensor q, Tensor k_pool, Tensor? v_pool, " + step + formats + "int v_head_dim=0, " + scoring +
-           "Tensor? relative_values=None, Tensor? sink_logits=None, Tensor? visible=None, "
-           "Tensor? use_visible=None, bool precise=False, Tensor? query_first_keys=None) -> (Tensor, Tensor)",
-       attend},
+      {"attend", "(" + attention + ") -> (Tensor, Tensor)", attend},
       {"select",
        "(Tensor q, Tensor k_pool, Tensor summaries, " + step + "str selector, int lists, int budget, SymInt width, " +
-           k_format +
-           "int anchors=4, int keep_sink=64, int keep_local=256, float budget_share=0.0, "
-           "float top_p=0.0, int preselect=0, " +
-           scoring +
-           "Tensor? importance=None, Tensor? modes=None, Tensor? reused=None, bool retrieved_only=False) -> Tensor",
+           k_format + choice + scoring + memory + ", bool retrieved_only=False) -> Tensor",
        select},
+      {"_prefill",
+       "(Tensor prefill_ends, float prefill_mass, int keep_sink, int keep_local, SymInt width, " + attention +
+           ") -> (Tensor, Tensor, Tensor, Tensor)",
+       prefill},
+      {"_retrieve",
+       "(Tensor summaries, str selector, int lists, int budget, SymInt width, " + pools + choice + memory +
+           ", Tensor? use_visible=None, bool precise=False, Tensor? query_first_keys=None) -> (Tensor, Tensor, Tensor)",
+       retrieve},
       {"merge", "(Tensor outs, Tensor lses) -> (Tensor, Tensor)", merge},
       {"_mass",
        "(Tensor(a!) mass, Tensor q, Tensor k_pool, Tensor lse, " + step + k_format + scoring +

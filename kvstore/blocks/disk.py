@@ -155,6 +155,8 @@ class _Disowned:
 
 
 class DiskPool(Pool):
+    prefetches = True
+
     def __init__(self, geometry: Geometry, directory: Any, max_blocks: int | None) -> None:
         if not isinstance(directory, (str, os.PathLike)):
             raise TypeError(f"offload is {directory!r}, but must be None, 'cpu' or the path of a directory")

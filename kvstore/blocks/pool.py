@@ -57,6 +57,8 @@ def runs_of(blocks: Iterable[int]) -> list[list[int]]:
 class Pool:
     """It has no memory until `reserve` is called. Several caches may draw on one."""
 
+    prefetches = False  # whether `prefetch` does anything
+
     def __init__(self, geometry: Geometry, memory: Memory | None = None, device: torch.device = HOST) -> None:
         self.geometry, self.device, self.allocator = geometry, device, Allocator()
         self.heads, self.block_size, self.layouts = geometry.num_kv_heads, geometry.block_size, geometry.layouts
@@ -127,16 +129,19 @@ class Pool:
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
         call(torch.ops.kvstore.update.default, k_pool, v_pool, k, v, *paging, *geometry.formats, **more)
 
-    def attend(
-        self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the output and the LSE. `arguments` are the operator's."""
+    def attention_inputs(self, layer: int, step: Step, q: torch.Tensor) -> tuple[Any, ...]:
+        """The leading arguments of the attend operator."""
         if self.wants_grad[layer] and not q.requires_grad:
             q = q + _GRADIENT_PROBE
         geometry, (k_pool, v_pool, _) = self.geometry, self.storage[layer]
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
-        attend = torch.ops.kvstore.attend.default
-        return call(attend, q, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, **arguments)
+        return q, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim
+
+    def attend(
+        self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the output and the LSE. `arguments` are the operator's."""
+        return call(torch.ops.kvstore.attend.default, *self.attention_inputs(layer, step, q), **arguments)
 
     def decode(
         self, layer: int, step: Step, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, scale: float

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..errors import LONGEST_SEQUENCE
 from ..native.operators import mark_dynamic
 from .allocator import block_ids
 from .staging import Staging
@@ -36,10 +37,17 @@ class Span(NamedTuple):
     length: int
     tokens: int
     decode: bool = False
+    dense_from: int = LONGEST_SEQUENCE  # the position at which sparse prefill ends
 
     @classmethod
-    def at_end(cls, sequence: Sequence, tokens: int, decode: bool = False) -> "Span":
-        return cls(sequence, sequence.version, sequence.length, tokens, decode)
+    def at_end(cls, sequence: Sequence, tokens: int, decode: bool = False, dense_from: int = LONGEST_SEQUENCE) -> "Span":
+        return cls(sequence, sequence.version, sequence.length, tokens, decode, dense_from)
+
+    @property
+    def dense_keys(self) -> int:
+        """How many keys its queries have behind them, in all."""
+        count = min(self.tokens, self.length)
+        return count * (2 * self.length - count + 1) // 2
 
 
 class StepShape(NamedTuple):
@@ -69,6 +77,9 @@ class Step:
     dense_keys: torch.Tensor  # float64 [1]: how many keys they have behind them
     sparse_part: "Step | None" = None  # beside a prompt: a step of those queries alone
     sparse_places: torch.Tensor  # int64: the places of that step's queries in this one
+    # Set where prompts are read under `prefill_mass`:
+    prefill_ends: torch.Tensor | None = None  # [batch]: where a prompt's sparse queries end; 0 for other sequences
+    prompt_keys: torch.Tensor  # float64 [1]: how many keys the prompts' queries have behind them
 
     def __init__(self, owner: Any, spans: list[Span], writes: bool = False, shape: StepShape | None = None) -> None:
         """Plan a step of the `Sequences` `owner` on the host, with unused rows up to `shape`. `send` completes it."""

@@ -21,7 +21,7 @@ class _Plan(NamedTuple):
 
 
 def check_sparse(sparse: Any) -> None:
-    if isinstance(sparse, Sparse) and (field := stateful_field(sparse)):
+    if isinstance(sparse, Sparse) and (field := stateful_field(sparse) or (sparse.prefill_mass and "prefill_mass")):
         raise ValueError(f"{field} cannot be combined with shard='tokens'")
 
 

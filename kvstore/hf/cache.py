@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, cast
 
 import torch
@@ -14,14 +15,14 @@ from kvstore.errors import UnsupportedModelError, checked_bool, checked_int
 from kvstore.hf.model.layout import PATCH_ATTRIBUTE, Patch, patch_of
 from kvstore.hf.reuse import saving
 from kvstore.hf.reuse.prefixes import Prompt, Reuse
-from kvstore.hf.step.inputs import PREFILL_CHUNK_TOKENS
+from kvstore.hf.step.inputs import PREFILL_CHUNK_TOKENS, chunk_cuts
 from kvstore.hf.storage import stock
 from kvstore.hf.storage.batch import Batch
 from kvstore.hf.storage.layers import PagedLayer, make_layers
 from kvstore.hf.storage.store import PAD, UNKNOWN, Pools, Store
 from kvstore.hf.storage.undo import Undo, copy_states
 from kvstore.interrupts import uninterrupted
-from kvstore.retrieval.settings import OBSERVED_QUERIES, uses_importance
+from kvstore.retrieval.settings import QUESTION_TOKENS, reads_sparsely, uses_importance
 
 PROGRESS_DELAY_SECONDS = 2.0  # work that ends sooner shows no bar
 
@@ -67,9 +68,9 @@ class PagedCache(DynamicCache):
         self.batch.prompt_length = None if slots is None else checked_int("prompt_length", slots, 0)
 
     def stats(self) -> PagedStats:
-        read, total = (sum(float(own[side]) for own in self.batch.read_counts.values()) for side in (0, 1))
-        tokens = sum(row.length for row in self.batch.rows)
-        return PagedStats(tokens, self.batch.store.used_bytes(), read / total if total else 1.0)
+        counts = [sum(float(own[index]) for own in self.batch.read_counts.values()) for index in range(4)]
+        shares = (read / total if total else 1.0 for read, total in (counts[:2], counts[2:]))
+        return PagedStats(sum(row.length for row in self.batch.rows), self.batch.store.used_bytes(), *shares)
 
     def prefill(
         self,
@@ -107,10 +108,10 @@ class PagedCache(DynamicCache):
             roll_back(self, patch, prompt, total, int(positions.max()) + 1)
             done, shows = self.batch.slots, {"desc": "prefill", "unit": "tok", "delay": PROGRESS_DELAY_SECONDS}
             with tqdm(total=total, initial=done, disable=not progress, **shows) as bar, torch.no_grad():
-                for start in range(done, total, chunk_tokens):
+                for start, stop in pairwise(chunk_cuts(patch, mask, done, total, chunk_tokens)):
                     self.batch.undoable = False  # each chunk is undone by itself too
                     try:
-                        read_chunk(start, stop := min(start + chunk_tokens, total))
+                        read_chunk(start, stop)
                     except KeyboardInterrupt as interrupt:
                         if start == done:
                             raise
@@ -257,8 +258,9 @@ def roll_back(cache: PagedCache, patch: Patch, prompt: Prompt, most: int, length
     if batch.slots:
         now = patch.identity(length)
         reuse = Reuse(batch, prompt, now if batch.store.pools.fits(patch) else now._replace(dtype=""))
-        # The prompt's last queries decide the importance of its keys, so they are read anew.
-        kept = reuse.slots_to_keep(most, OBSERVED_QUERIES if observed and not cache.recurrent_layers else 0)
+        # The prompt's last queries are read anew if they decide importance, or if a longer prompt read them sparsely.
+        rereads = observed or (reads_sparsely(patch.options.sparse) and slots < (batch.prompt_length or 0))
+        kept = reuse.slots_to_keep(most, QUESTION_TOKENS if rereads and not cache.recurrent_layers else 0)
     if kept:
         try:
             cache._select([match.row for match in reuse.matches], reuse, kept)

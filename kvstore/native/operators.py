@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .. import _C  # noqa: F401 (loading it defines torch.ops.kvstore)
+from .. import _C  # loading it defines torch.ops.kvstore
 from ..errors import NO_BACKWARD
 
 Tensor = torch.Tensor
@@ -99,6 +99,17 @@ def _attend(q: Tensor, v_pool: Tensor | None, v_head_dim: int, **_: Any) -> tupl
     return q.new_empty((*q.shape[:2], _channels(v_pool, v_head_dim))), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
+@_fake("_prefill")
+def _prefill(q: Tensor, k_pool: Tensor, width: int, **rest: Any) -> tuple[Tensor, ...]:
+    choices = q.shape[0] // _C.PREFILL_TILE, _heads(k_pool)
+    return *_attend(q, **rest), *(q.new_empty(shape, dtype=torch.int32) for shape in (choices, (*choices, width)))
+
+
+@_fake("_retrieve")
+def _retrieve(**arguments: Any) -> tuple[Tensor, ...]:
+    return *_attend(**arguments), _select(**arguments)
+
+
 @_fake("_decode")
 def _decode(q: Tensor, v_head_dim: int, **_: Any) -> tuple[Tensor, Tensor]:
     shape = q.shape[0], 1, q.shape[1]
@@ -155,5 +166,5 @@ def forbid_backward(operator: str) -> None:
     torch.library.register_autograd(operator, _backward, setup_context=_note_inputs, lib=_library)
 
 
-for _name in ("attend", "get", "merge"):
+for _name in ("attend", "_prefill", "_retrieve", "get", "merge"):
     forbid_backward(f"kvstore::{_name}")

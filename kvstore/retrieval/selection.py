@@ -13,6 +13,7 @@ from ..blocks.step import Span, Step, StepShape
 from ..errors import LONGEST_SEQUENCE
 from ..native.operators import call, mark_static
 from ..options import scoring_arguments
+from . import prefill
 from .importance import importance_by_kv_head
 from .settings import Sparse, budget_at, lists_of, reuses, selector_of, share_of, uses_importance
 from .state import Choice, LayerChoice, state_of
@@ -40,9 +41,10 @@ def recall_of(dense_lse: torch.Tensor, kept_lse: torch.Tensor) -> torch.Tensor:
 class Retrieval:
     def __init__(self, sparse: Sparse, pool: Pool) -> None:
         self.sparse, self.pool = sparse, pool
+        self.settings(sparse)
         with torch.inference_mode(False):
-            # Keys that sparse queries have read, and keys that dense attention would have.
-            self.counts = torch.zeros(2, dtype=torch.float64, device=pool.device)
+            # Keys that sparse decoding has read and that dense attention would have; then the same for prompts.
+            self.counts = torch.zeros(4, dtype=torch.float64, device=pool.device)
         mark_static(self.counts)
 
     def settings(self, override: Any) -> Sparse | None:
@@ -56,6 +58,8 @@ class Retrieval:
                 f"sparse has selector {override.selector!r} and {override.anchors} anchors, but the cache keeps "
                 f"summaries for {self.sparse.selector!r} and {self.sparse.anchors}"
             )
+        if override.prefill_mass is not None and self.pool.device.type != "cpu":
+            raise ValueError(f"prefill_mass has kernels only for the CPU, but the cache is on {self.pool.device}")
         return override
 
     def _is_sparse(self, span: Span, sparse: Sparse) -> bool:
@@ -66,16 +70,17 @@ class Retrieval:
         flags = [self._is_sparse(span, sparse) for span in step.spans]
         self.pool.expect_reads(any(flags), sparse.dense_layers)
         step.notes["sparse"] = sparse
+        if sparse.prefill_mass is not None:
+            prefill.mark_prompts(step)
         if not (any(flags) or step.static):
             return step
         listed = [span._replace(tokens=span.tokens * flag) for span, flag in zip(step.spans, flags, strict=True)]
-        seen = [(min(span.tokens, span.length), span.length) for span in listed]
         by_token = np.zeros(step.shape.tokens, np.int32)
         used = np.repeat(flags, [span.tokens for span in step.spans])
         by_token[: len(used)] = used
         step.arrays["sparse_sequences"] = np.array(flags + [0] * (step.shape.batch - len(flags)), np.int32)
         step.arrays["sparse_tokens"] = by_token
-        step.arrays["dense_keys"] = np.array([sum(n * (2 * length - n + 1) // 2 for n, length in seen)], np.float64)
+        step.arrays["dense_keys"] = np.array([sum(span.dense_keys for span in listed)], np.float64)
         # Lists are as wide as the budget for every query, so a prompt's tokens must stay out of them.
         if not step.static and any(span.tokens > own.tokens + 1 for span, own in zip(step.spans, listed, strict=True)):
             places = step.arrays["sparse_places"] = by_token.nonzero()[0]
@@ -89,32 +94,66 @@ class Retrieval:
             return step
         if sparse not in step.notes:
             other = copy.copy(step)
-            other.arrays, other.notes, other.sparse_sequences, other.sparse_part = {}, {}, None, None
+            other.arrays, other.notes = {}, {}
+            other.sparse_sequences = other.sparse_part = other.prefill_ends = None
             step.notes[sparse] = self.plan(other, sparse).send(self.pool.device)
         return step.notes[sparse]
 
     def attend(self, queries: Queries, remember: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the output and the LSE. Without `remember` the call is not counted, and no later one draws on it."""
-        layer, step, q, arguments = queries.layer, queries.step, queries.q, queries.arguments
+        layer, step = queries.layer, queries.step
         if step.sparse_sequences is None or layer < queries.sparse.dense_layers:
             if remember and step.sparse_sequences is not None:
-                self.counts += step.dense_keys
-            return self.pool.attend(layer, step, q, arguments)
-        if step.sparse_part is None or torch.compiler.is_compiling():
+                self.counts[:2] += step.dense_keys
+            return self._attend_over(queries, None, remember)
+        if step.sparse_part is not None and not torch.compiler.is_compiling():
+            out, lse = self._attend_over(queries, step.sparse_tokens.new_empty(len(queries.q), 1, 0), remember)
+            out[step.sparse_places], lse[step.sparse_places] = self.attend(_sparse_part(queries), remember)
+            return out, lse
+        if step.prefill_ends is not None or self.pool.prefetches or _has_state(queries.sparse):
             chosen = self.choose(queries, remember)
             self.pool.prefetch(layer, step, chosen)
-            if remember:
-                self.counts += torch.cat([(chosen >= 0).sum().double()[None] / chosen.shape[1], step.dense_keys])
-            return self.pool.attend(
-                layer, step, q, {**arguments, "visible": chosen, "use_visible": step.sparse_sequences}
-            )
-        nothing = {"visible": step.sparse_tokens.new_empty(len(q), 1, 0), "use_visible": step.sparse_sequences}
-        out, lse = self.pool.attend(layer, step, q, {**arguments, **nothing})
-        out[step.sparse_places], lse[step.sparse_places] = self.attend(_sparse_part(queries), remember)
+            out, lse = self._attend_over(queries, chosen, remember)
+        else:
+            out, lse, chosen = self._choose_and_attend(queries)
+        if remember:
+            self.counts[:2] += torch.cat([(chosen >= 0).sum().double()[None] / chosen.shape[1], step.dense_keys])
         return out, lse
+
+    def _attend_over(
+        self, queries: Queries, chosen: torch.Tensor | None, remember: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Attend with the `chosen` keys for sparse decoding queries, and under `prefill_mass` for prompts."""
+        layer, step, arguments = queries.layer, queries.step, queries.arguments
+        if chosen is not None:
+            arguments = {**arguments, "visible": chosen, "use_visible": step.sparse_sequences}
+        if step.prefill_ends is None:
+            return self.pool.attend(layer, step, queries.q, arguments)
+        out, lse, skipped, _ = prefill.attend(self.pool, layer, step, queries.q, queries.sparse, arguments)
+        if remember:
+            unread = skipped.sum().double() * (prefill.TILE_TOKENS**2 / self.pool.heads)
+            self.counts[2:] += torch.cat([step.prompt_keys - unread, step.prompt_keys])
+        return out, lse
+
+    def _choose_and_attend(self, queries: Queries) -> tuple[torch.Tensor, ...]:
+        """Return the output, the LSE and the chosen keys, from one operator."""
+        step, rule = queries.step, self._choice_rule(queries)
+        leading = [rule.pop(name) for name in ("summaries", "selector", "lists", "budget", "width")]
+        inputs = self.pool.attention_inputs(queries.layer, step, queries.q)
+        marks = {"modes": step.sparse_tokens, "use_visible": step.sparse_sequences}
+        return call(torch.ops.kvstore._retrieve.default, *leading, *inputs, **rule, **marks, **queries.arguments)
 
     def select(self, queries: Queries) -> torch.Tensor:
         """Return the keys that `attend` would read for every query."""
+        step, keys = queries.step, self._listed_keys(queries)
+        if step.prefill_ends is None:
+            return keys
+        width = step.block_table.shape[1] * self.pool.block_size // prefill.TILE_TOKENS
+        inputs = self.pool, queries.layer, step, queries.q.detach(), queries.sparse, queries.arguments
+        return prefill.without_skipped(keys, step, prefill.attend(*inputs, width)[3])
+
+    def _listed_keys(self, queries: Queries) -> torch.Tensor:
+        """The chosen keys of decoding queries, and all that the others see."""
         step = queries.step
         if step.sparse_sequences is None or queries.layer < queries.sparse.dense_layers:
             return self.visible_keys(queries)
@@ -131,7 +170,7 @@ class Retrieval:
 
     def choose(self, queries: Queries, remember: bool) -> torch.Tensor:
         """Return the sparse queries' keys, int32 [tokens, lists, width]. Other queries get none."""
-        if not (reuses(queries.sparse) or uses_importance(queries.sparse)):
+        if not _has_state(queries.sparse):
             return self.best_keys(queries, modes=queries.step.sparse_tokens)
         if torch.compiler.is_compiling():  # what sequences remember is in Python objects
             return torch.compiler.disable(self._choose_with_state)(queries, remember)
@@ -144,8 +183,8 @@ class Retrieval:
     def _lists(self, queries: Queries) -> int:
         return lists_of(queries.sparse, self.pool.heads, queries.q.shape[1])
 
-    def best_keys(self, queries: Queries, width: Any = None, **arguments: Any) -> torch.Tensor:
-        """Run the select operator, with these `arguments` beside the queries' own."""
+    def _choice_rule(self, queries: Queries, width: Any = None) -> dict[str, Any]:
+        """The settings as the select operator's arguments."""
         step, sparse, block_size = queries.step, queries.sparse, self.pool.block_size
         budget, share = budget_at(sparse, 0, block_size), share_of(sparse)
         capacity = step.block_table.shape[1] * block_size
@@ -154,26 +193,32 @@ class Retrieval:
             width = most if step.released_blocks is None else capacity
         elif width is None:
             width = budget_at(sparse, step.longest, block_size) if share else budget
-        storage = self.pool.storage[queries.layer]
+        return {
+            "summaries": self.pool.storage[queries.layer].summaries,
+            "selector": selector_of(sparse),
+            "lists": self._lists(queries),
+            "budget": budget,
+            "width": torch.sym_min(width, capacity),
+            "anchors": sparse.anchors,
+            "keep_sink": sparse.sink_tokens,
+            "keep_local": sparse.local_tokens,
+            "budget_share": share,
+            "top_p": sparse.top_p or 0.0,
+            "preselect": sparse.preselect,
+        }
+
+    def best_keys(self, queries: Queries, width: Any = None, **arguments: Any) -> torch.Tensor:
+        """Run the select operator, with these `arguments` beside the queries' own."""
+        step = queries.step
         return call(
             torch.ops.kvstore.select.default,
             queries.q.detach(),
-            storage.k_pool,
-            storage.summaries,
-            step.block_table,
-            step.cache_seqlens,
-            step.cu_seqlens_q,
-            selector_of(sparse),
-            self._lists(queries),
-            width=torch.sym_min(width, capacity),
+            self.pool.storage[queries.layer].k_pool,
+            block_table=step.block_table,
+            cache_seqlens=step.cache_seqlens,
+            cu_seqlens_q=step.cu_seqlens_q,
             k_format=self.pool.geometry.formats[0],
-            anchors=sparse.anchors,
-            keep_sink=sparse.sink_tokens,
-            keep_local=sparse.local_tokens,
-            budget_share=share,
-            top_p=sparse.top_p or 0.0,
-            preselect=sparse.preselect,
-            **{"budget": budget, **scoring_arguments(queries.arguments), **arguments},
+            **{**self._choice_rule(queries, width), **scoring_arguments(queries.arguments), **arguments},
         )
 
     def _choose_with_state(self, queries: Queries, remember: bool) -> torch.Tensor:
@@ -244,6 +289,10 @@ class Retrieval:
         for state, kept, fresh in made if remember and sparse.reuse_tokens > 1 else ():
             state.choices[layer] = kept + [Choice(place, sparse, retrieved[token].clone()) for place, token in fresh]
         return retrieved
+
+
+def _has_state(sparse: Sparse) -> bool:
+    return reuses(sparse) or uses_importance(sparse)
 
 
 def _overwrites(step: Step, layer: int) -> list[int]:

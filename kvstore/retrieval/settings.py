@@ -10,12 +10,13 @@ from ..errors import checked_float, checked_int
 SELECTORS = ("auto", "sketch", "minmax", "mean", "max", "strided", "important")
 GRANULARITIES = ("layer", "kv_head", "q_head")
 MOST_ANCHORS = 32
-OBSERVED_QUERIES = 128  # of a patched model: the end of a prompt, where its question usually stands
+# The end of a patched model's prompt, where its question usually stands. It is read densely, and decides importance.
+QUESTION_TOKENS = 128
 
 
 @dataclass(frozen=True)
 class Sparse:
-    """Read only the keys that matter to each decoding query. docs/sparse.md describes the fields."""
+    """Read only the keys that matter to each query. docs/sparse.md describes the fields."""
 
     budget: int | float = 4096
     _: KW_ONLY
@@ -75,6 +76,11 @@ def share_of(sparse: Sparse) -> float:
 def uses_importance(sparse: Sparse | None) -> bool:
     """Whether retrieval draws on the attention that earlier queries paid to each key."""
     return sparse is not None and (sparse.preselect > 0 or sparse.selector == "important")
+
+
+def reads_sparsely(sparse: Sparse | None) -> bool:
+    """Whether prompts are sparse too."""
+    return sparse is not None and sparse.prefill_mass is not None
 
 
 def reuses(sparse: Sparse) -> bool:

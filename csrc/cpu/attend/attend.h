@@ -1,81 +1,14 @@
-// The one attention computation: for each tile, score, modify, fold into the softmax, add the values.
+// Runs a call of attention: its bundles of tasks, then the merges of their splits.
 #pragma once
 
-#include "cpu/attend/scored_tiles.h"
-#include "cpu/attend/softmax.h"
-#include "cpu/attend/values.h"
+#include "cpu/attend/task_run.h"
+#include "cpu/attend/tile_choice.h"
 
 namespace kvstore::cpu {
 namespace {
 
 /// Below this many products of a query row and a key, waking other threads costs more than it saves.
 constexpr int64_t kFewestThreadedKeys = 1024;
-
-/// One task's attention, a tile at a time.
-class TaskRun {
- public:
-  /// `channels` of the values are added up, into rows of `width`.
-  TaskRun(const AttendParams& params, const Task& task, int channels, int width, bool side_by_side)
-      : params_(params),
-        queries_(params, task.queries),
-        channels_(channels),
-        width_(width),
-        totals_(int64_t{queries_.rows} * width),
-        tiles_(queries_, task.keys,
-               {params.precise, params.latent ? nullptr : &params.v_pool, params.relative_values.given, side_by_side}),
-        softmax_(queries_.rows),
-        values_(params, channels, queries_.rows) {
-    std::fill_n(totals_.data(), int64_t{queries_.rows} * width, 0.0f);
-  }
-
-  void find_tile(Lookahead& ahead) { tiles_.find(ahead); }
-
-  /// False if no tile was left.
-  bool add_tile(Lookahead& ahead) {
-    if (!tiles_.score(ahead)) return false;
-    const Tile& tile = tiles_.tile();
-    const int first_row = tiles_.first_row();
-    for (int row = first_row; row < queries_.rows; ++row) {
-      ahead.nudge();
-      softmax_.fold(row, tiles_.scores(row), totals(row), width_);
-    }
-    if (params_.relative_values) add_relative_values();
-    values_.add(params_.latent ? tile.k : tile.v, tile.keys.count, first_row, tiles_.scores(0), totals(0), width_,
-                ahead);
-    return true;
-  }
-
-  /// Call once, after the last tile.
-  void finish() const { values_.finish(totals(0), width_); }
-
-  SoftmaxState state(int row) const { return softmax_.state(row); }
-  float* totals(int row) const { return &totals_[int64_t{row} * width_]; }
-
- private:
-  /// They go to the second half of a row's totals, as the first may be rotated.
-  void add_relative_values() const {
-    const Floats<3>& table = params_.relative_values;
-    for (int row = tiles_.first_row(); row < queries_.rows; ++row) {
-      tiles_.passes().for_distances(queries_.position(row / queries_.block.heads), table.size[0],
-                                    [&](int64_t distance, int begin, int end) {
-                                      float weight = 0.0f;
-                                      for (int t = begin; t < end; ++t) weight += tiles_.scores(row)[t];
-                                      if (weight != 0.0f)
-                                        add_scaled(weight, &table(distance, queries_.block.head(row), 0),
-                                                   params_.out.channels(), totals(row) + channels_);
-                                    });
-    }
-  }
-
-  const AttendParams& params_;
-  Queries queries_;
-  int channels_;
-  int width_;
-  Buffer<float> totals_;
-  ScoredTiles tiles_;
-  OnlineSoftmax softmax_;
-  ValueAdder values_;
-};
 
 class Attention {
  public:
@@ -89,8 +22,9 @@ class Attention {
         partial_totals_(plan_.partial_rows * width_),
         partial_states_(plan_.partial_rows) {}
 
-  void run() const {
+  void run() {
     const int threads = plan_.keys_read < kFewestThreadedKeys ? 1 : thread_count();
+    if (params_.prefill.ends) prepare_choices(threads);
     parallel_for(std::ssize(plan_.bundles), threads, [this](int64_t bundle) { run_bundle(plan_.bundles[bundle]); });
     const bool few_merges = plan_.partial_rows < kFewestThreadedKeys;
     parallel_for(std::ssize(plan_.merges), few_merges ? 1 : threads,
@@ -111,31 +45,49 @@ class Attention {
     std::vector<std::unique_ptr<TaskRun>> runs(bundle.tasks);
     for (int index = 0; index < bundle.tasks; ++index)
       runs[index] = std::make_unique<TaskRun>(params_, task(index), stored_channels_, width_, bundle.side_by_side);
-    // Tiles are found, and fetched, a turn before they are added; or a whole round, if that is what fetches one.
-    Lookahead ahead;
-    int finder = 0;
-    const auto find_tile = [&] {
-      runs[finder]->find_tile(ahead);
-      finder = finder + 1 < bundle.tasks ? finder + 1 : 0;
-    };
-    for (int turn = 0; turn < (bundle.side_by_side ? bundle.tasks : 1); ++turn) find_tile();
-    for (bool more = true; more;) {
-      more = false;
-      for (const auto& run : runs) {
-        find_tile();
-        more |= run->add_tile(ahead);
-      }
+    if (bundle.skippable.size() > 0) {
+      run_sparsely(runs, bundle.skippable);
+    } else {
+      take_turns(runs, bundle.side_by_side);
     }
     for (int index = 0; index < bundle.tasks; ++index) hand_in(task(index), *runs[index]);
+  }
+
+  /// The tasks of one tile of queries. They are too large to take turns.
+  void run_sparsely(TaskRuns runs, KeyRange skippable) const {
+    const QueryBlock& first = runs[0]->queries().block;
+    TileChoice choice(moments_[first.seq], skippable);
+    const auto read = [&](const TileFilter& filter) {
+      for (const auto& run : runs) {
+        run->restart(filter);
+        take_turns({&run, 1}, false);
+      }
+    };
+    for (const auto& run : runs) choice.fix_masked(run->queries());
+    read(choice.fixed_tiles());
+    for (const auto& run : runs) choice.weigh(run->queries(), run->softmax());
+    read(choice.chosen_tiles(params_.prefill.mass));
+    choice.report(params_.prefill, first.first_token, first.kv_head);
+  }
+
+  void prepare_choices(int threads) {
+    const PrefillRule& rule = params_.prefill;
+    const int64_t choices = rule.skipped.size[0] * rule.skipped.size[1];
+    std::fill_n(rule.skipped_counts.data, choices, 0);
+    std::fill_n(rule.skipped.data, choices * rule.skipped.size[2], -1);
+    for (const KeyRange tiles : plan_.skippable) {
+      const Moments& moments = moments_.emplace_back(params_, std::ssize(moments_), tiles);
+      parallel_for(moments.panel_count(), threads, [&](int64_t panel) { moments.make_panel(panel); });
+    }
   }
 
   void hand_in(const Task& task, const TaskRun& run) const {
     run.finish();
     for (int row = 0; row < task.queries.rows(); ++row) {
       if (task.splits == 1) {
-        finish_row(task.queries, row, run.state(row), run.totals(row));
+        finish_row(task.queries, row, run.softmax().state(row), run.totals(row));
       } else {
-        partial_states_[task.partial_row + row] = run.state(row);
+        partial_states_[task.partial_row + row] = run.softmax().state(row);
         std::copy_n(run.totals(row), width_, &partial_totals_[(task.partial_row + row) * width_]);
       }
     }
@@ -181,6 +133,7 @@ class Attention {
   int width_;            // of a row's totals
   Buffer<float> partial_totals_;
   Buffer<SoftmaxState> partial_states_;
+  std::vector<Moments> moments_;  // in sparse prefill, for each sequence
 };
 
 inline void attend(const AttendParams& params) { Attention(params).run(); }

@@ -13,7 +13,7 @@ inline void add_mass(const MassParams& params, const QueryBlock& block) {
     const KeyTile& tile = tiles.tile().keys;
     for (int h = 0; h < block.heads; ++h) {
       Vec sums[kTileVectors] = {};
-      for (int row = tiles.first_row() + h; row < queries.rows; row += block.heads) {
+      for (auto row = static_cast<int>(tiles.band().begin) + h; row < tiles.band().end; row += block.heads) {
         const float lse = params.lse(block.token(row), block.first_head + h);
         if (lse == -kInfinity) continue;
         for (int v = 0; v < kTileVectors; ++v) sums[v] += exponential(load(tiles.scores(row) + v * kLanes) - lse);

@@ -19,8 +19,8 @@ class Passes {
   /// Whether any score is changed, other than by hiding its key from all heads.
   bool modifies() const { return positional_ || scoring_.mask || scoring_.softcap != 0.0f; }
 
-  /// Whether the mask hides the whole tile from every row.
-  bool masks_out(const KeyTile& tile) const {
+  /// Whether there is a mask, and it adds `value` to all of the tile's scores in every row.
+  bool mask_is_all(const KeyTile& tile, float value) const {
     if (!scoring_.mask) return false;
     const QueryBlock& block = queries_.block;
     const int tokens = scoring_.mask.tokens() == 1 ? 1 : block.tokens;
@@ -29,9 +29,9 @@ class Passes {
     for (int i = tokens - 1; i >= 0; --i) {
       for (int h = 0; h < heads; ++h) {
         read_mask(tile, block.first_token + i, block.first_head + h, terms);
-        int visible = 0;
-        for (const float term : terms) visible += term != -kInfinity ? 1 : 0;
-        if (visible > 0) return false;
+        int others = 0;
+        for (const float term : terms) others += term != value ? 1 : 0;
+        if (others > 0) return false;
       }
     }
     return true;
@@ -45,8 +45,8 @@ class Passes {
     return static_cast<int>(tokens) * queries_.block.heads;
   }
 
-  /// `scores` is [rows, kTile].
-  void apply(const KeyTile& tile, int first_row, float* scores) {
+  /// `scores` are those of `rows`, which are whole tokens.
+  void apply(const KeyTile& tile, KeyRange rows, float* scores) {
     const QueryBlock& block = queries_.block;
     const bool has_nodes =
         scoring_.tree_mask && (!tile.consecutive || tile.keys[tile.count - 1] >= sequence_.first_new_key());
@@ -57,14 +57,14 @@ class Passes {
     place_keys(tile, has_nodes);
     alignas(kLineBytes) float hidden[kTile];
     alignas(kLineBytes) float masked[kTile];
-    for (int i = first_row / block.heads; i < block.tokens; ++i) {
+    for (auto i = static_cast<int>(rows.begin) / block.heads; i * block.heads < rows.end; ++i) {
       const int64_t token = block.first_token + i;
       const bool hides = has_nodes || !shows_all(tile, i);
       if (hides) find_hidden(tile, i, has_nodes, hidden);
       for (int h = 0; h < block.heads; ++h) {
         const int row = i * block.heads + h;
         const int head = block.first_head + h;
-        float* out = scores + row * kTile;
+        float* out = scores + (row - rows.begin) * kTile;
         if (scoring_.relative_keys) add_relative_keys(row, head, queries_.position(i), out);
         if (scoring_.softcap != 0.0f) cap(out);
         if (scoring_.alibi_slopes) add_alibi(scoring_.alibi_slopes(block.seq, head), queries_.position(i), out);

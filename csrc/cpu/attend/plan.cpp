@@ -1,5 +1,7 @@
 #include "cpu/attend/plan.h"
 
+#include <bit>
+
 #include "cpu/threads.h"
 
 namespace kvstore::cpu {
@@ -56,15 +58,17 @@ bool has_heads_side_by_side(const Pool& pool) {
   return pool.head_bytes == pool.layout.bytes && pool.slot_bytes == pool.heads * pool.head_bytes;
 }
 
+/// Makes a bundle of each task from `first` on.
+void add_singly(int64_t first, Plan& plan) {
+  for (int64_t task = first; task < std::ssize(plan.tasks); ++task) plan.bundles.push_back({task, 1, false});
+}
+
 /// Bundles the tasks from `first` on, which are one sequence's. It changes no result.
 void add_bundles(const AttendParams& params, const Sequence& sequence, int64_t first, Plan& plan) {
   const int64_t count = std::ssize(plan.tasks) - first;
   const int heads = params.k_pool.heads;
   const bool decodes = sequence.new_tokens == 1 || sequence.new_tokens * params.group() <= kMostBundledRows;
-  if (count == 0 || !decodes || params.reads_list(sequence.index)) {
-    for (int64_t task = first; task < first + count; ++task) plan.bundles.push_back({task, 1, false});
-    return;
-  }
+  if (count == 0 || !decodes) return add_singly(first, plan);
   const int64_t splits = count / heads;
   const auto bundles_each = [&](int size) {
     return splits * ceil_div(heads, size) * params.paging.batch() / thread_count();
@@ -94,6 +98,37 @@ void plan_ranges(const AttendParams& params, const Sequence& sequence, Plan& pla
   }
 }
 
+/// Sparse prefill. What is done for a tile of queries depends on that tile alone, and not on the rest of the step.
+void plan_tiles(const AttendParams& params, const Sequence& sequence, Plan& plan) {
+  const int group = params.group();
+  const int64_t each = std::bit_floor<unsigned>(lesser(tokens_per_task(group), kTile));
+  KeyRange& span = plan.skippable[sequence.index];
+  for (int kv_head = 0; kv_head < params.k_pool.heads; ++kv_head) {
+    for (int64_t end = sequence.length, begin = 0; end > sequence.first_new_key(); end = begin) {
+      begin = greater((end - 1) & -kTile, sequence.first_new_key());
+      const bool whole = end - begin == kTile;
+      const int64_t blocks = whole ? kTasksPerSequence : ceil_div(end - begin, each) * params.k_pool.heads;
+      const int64_t first = std::ssize(plan.tasks);
+      for (int64_t place = begin; place < end; place += each) {
+        const QueryBlock queries{sequence.index,
+                                 sequence.first_token + place - sequence.first_new_key(),
+                                 static_cast<int>(lesser(each, end - place)),
+                                 kv_head,
+                                 kv_head * group,
+                                 group};
+        add_tasks(plan, queries, keys_for(params, queries), blocks);
+      }
+      const KeyRange skippable = whole ? params.prefill.skippable_tiles(sequence, begin) : KeyRange{};
+      if (skippable.size() == 0) {
+        add_singly(first, plan);
+        continue;
+      }
+      plan.bundles.push_back({first, static_cast<int>(kTile / each), false, skippable});
+      span = {skippable.begin, greater(span.end, skippable.end)};
+    }
+  }
+}
+
 }  // namespace
 
 int tokens_per_task(int group) { return greater(kTaskRows / group, 1); }
@@ -108,15 +143,19 @@ KeySource keys_for(const QueryParams& params, const QueryBlock& queries) {
 
 Plan plan_attention(const AttendParams& params) {
   Plan plan;
+  if (params.prefill.ends) plan.skippable.resize(params.paging.batch());
   for (int64_t seq = 0; seq < params.paging.batch(); ++seq) {
     const Sequence sequence(params.scoring, params.paging, seq);
     const int64_t first = std::ssize(plan.tasks);
     if (params.reads_list(seq)) {
       plan_lists(params, sequence, plan);
+      add_singly(first, plan);
+    } else if (params.prefill.applies(seq)) {
+      plan_tiles(params, sequence, plan);
     } else {
       plan_ranges(params, sequence, plan);
+      add_bundles(params, sequence, first, plan);
     }
-    add_bundles(params, sequence, first, plan);
   }
   return plan;
 }

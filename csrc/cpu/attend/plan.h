@@ -10,6 +10,7 @@ namespace kvstore::cpu {
 
 /// Keys scored at a time. More amortize the softmax; fewer keep a decoded tile in the L1 cache.
 constexpr int kTile = 64;
+static_assert(kTile == kPrefillTile);
 
 /// Queries that read the same keys of one KV head. Row `r` is token `r / heads` and head `r % heads`.
 struct QueryBlock {
@@ -41,17 +42,20 @@ struct Task {
 };
 
 /// What one thread takes at a time: one task or, in decode, the same split of neighbouring KV heads. Those take turns
-/// at each tile, so that memory is read in order.
+/// at each tile, so that memory is read in order. In sparse prefill it is the tasks of one tile of queries, which
+/// choose together.
 struct Bundle {
   int64_t first;  // the others follow at intervals of its splits
   int tasks;
   bool side_by_side;  // they are all the heads, and a slot holds them side by side as in flash-attn's caches
+  KeyRange skippable = {};  // tiles of keys, in sparse prefill
 };
 
 struct Plan {
   std::vector<Task> tasks;
   std::vector<Bundle> bundles;
   std::vector<int64_t> merges;  // the first task of each set to be merged
+  std::vector<KeyRange> skippable;  // for each sequence, the span of its bundles' own
   int64_t partial_rows = 0;
   int64_t keys_read = 0;  // times query rows, as a measure of the work
 };

@@ -36,11 +36,16 @@ class ScoredTiles {
     std::fill_n(scores_.data(), queries.rows * kTile, 0.0f);
   }
 
+  void restart(const TileFilter& filter) {
+    walk_.restart(filter);
+    found_ = scored_ = 0;
+  }
+
   /// Finds the first tile not yet found, and makes it what `ahead` fetches. At most two may wait to be scored.
   void find(Lookahead& ahead) {
     Tile& tile = tiles_[found_++ % 2];
     do walk_.next(tile.keys);
-    while (tile.keys.count > 0 && passes_.masks_out(tile.keys));
+    while (tile.keys.count > 0 && passes_.mask_is_all(tile.keys, -kInfinity));
     ahead.finish();
     ahead.clear();
     if (tile.keys.count > 0) {
@@ -51,28 +56,53 @@ class ScoredTiles {
     ahead.seal();
   }
 
-  /// Scores the tile that has waited longest. False if the keys have ended.
-  bool score(Lookahead& ahead) {
+  /// Turns to the tile that has waited longest. False if the keys have ended.
+  bool next_tile() {
     ++scored_;
     if (tile().keys.count == 0) return false;
-    first_row_ = passes_.first_row(tile().keys);
-    scorer_.score(tile().keys, tile().k, first_row_, scores(0), ahead, key_share_);
-    passes_.apply(tile().keys, first_row_, scores(0));
+    band_.begin = band_.end = passes_.first_row(tile().keys);
     return true;
   }
 
-  /// Scores every tile, and calls `run()` after each.
+  /// Scores the tile for the next band of rows, which are whole tokens. False if no row is left.
+  bool score_band(Lookahead& ahead) {
+    if (band_.end == queries_.rows) return false;
+    [[maybe_unused]] const bool is_first = band_.size() == 0;
+    band_ = {band_.end, queries_.rows};
+#ifdef KVSTORE_BF16_DOT
+    if (PairScorer* pairs = scorer_.pairs()) {
+      const int heads = queries_.block.heads;
+      band_.end = lesser(band_.end, band_.begin + greater(kBandRows / heads, 1) * heads);
+      origin_ = band_.begin;
+      if (is_first) pairs->load_tile(tile().k, tile().keys.count);
+      pairs->score(band_, scores_.data(), ahead, share_by(key_share_));
+      passes_.apply(tile().keys, band_, scores_.data());
+      return true;
+    }
+#endif
+    scorer_.score(tile().keys, tile().k, static_cast<int>(band_.begin), scores_.data(), ahead, key_share_);
+    passes_.apply(tile().keys, band_, scores(band_.begin));
+    return true;
+  }
+
+  /// Scores every tile, and calls `run()` after each band.
   template <class Run>
   void for_each(const Run& run) {
     Lookahead ahead;
-    for (find(ahead); find(ahead), score(ahead);) run();
+    for (find(ahead); find(ahead), next_tile();) {
+      while (score_band(ahead)) run();
+    }
   }
 
   /// The one scored last.
   const Tile& tile() const { return tiles_[(scored_ - 1) % 2]; }
-  /// Earlier rows see none of the tile, and have no scores.
-  int first_row() const { return first_row_; }
-  float* scores(int row) const { return &scores_[int64_t{row} * kTile]; }
+  /// The rows that have scores. Those that see none of the tile are in no band.
+  KeyRange band() const { return band_; }
+  float* scores(int64_t row) const { return &scores_[(row - origin_) * kTile]; }
+  /// How much of the next tile is due once `done` of the work on this band is.
+  float share_by(float done) const {
+    return (static_cast<float>(band_.begin) + done * static_cast<float>(band_.size())) / static_cast<float>(queries_.rows);
+  }
   const Passes& passes() const { return passes_; }
 
  private:
@@ -86,7 +116,8 @@ class ScoredTiles {
   Tile tiles_[2];
   unsigned found_ = 0;
   unsigned scored_ = 0;
-  int first_row_ = 0;
+  KeyRange band_;
+  int64_t origin_ = 0;  // the row whose scores come first
 };
 
 }  // namespace

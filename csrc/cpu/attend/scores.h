@@ -3,6 +3,7 @@
 
 #include "cpu/attend/decoded_tile.h"
 #include "cpu/attend/integer_scores.h"
+#include "cpu/attend/pair_scores.h"
 #include "cpu/attend/queries.h"
 
 namespace kvstore::cpu {
@@ -41,20 +42,15 @@ class Scorer {
       : queries_(queries),
         pool_(queries.params.k_pool),
         rows_(queries.rows),
-        channels_(queries.channels),
-        prepared_(int64_t{rows_} * channels_) {
+        channels_(queries.channels) {
     const QueryParams& params = queries.params;
 #ifdef KVSTORE_BF16_DOT
-    bf16_pairs_ = !precise && rows_ > kDecodeRows && params.q.dtype == Dtype::kBf16 && pool_.format == Format::kBf16 &&
-                  is_read_in_place(pool_);
-    if (bf16_pairs_) {
-      columns_ = Buffer<int32_t>(channels_ / 2 * kTile);
-      for (int64_t c = 0; c < int64_t{rows_} * channels_; c += 2 * kLanes) {
-        store(&prepared_[c / 2], as_floats(pack_bf16(load(&queries.values[c]), load(&queries.values[c + kLanes]))));
-      }
+    if (!precise && PairScorer::suits(params, rows_)) {
+      pairs_.emplace(queries);
       return;
     }
 #endif
+    prepared_ = Buffer<float>(int64_t{rows_} * channels_);
     for (int r = 0; r < rows_; ++r) {
       float* query = &prepared_[int64_t{r} * channels_];
       for (int c = 0; c < channels_; c += kLanes) store(query + c, load(queries.row(r) + c) * params.scoring.scale);
@@ -79,11 +75,9 @@ class Scorer {
   void score(const KeyTile& tile, const TileRows& stored, int first_row, float* scores, Lookahead& ahead, float share) {
     if (integers_) return integers_->score(stored, tile.count, first_row, scores, ahead, share);
 #ifdef KVSTORE_BF16_DOT
-    if (bf16_pairs_) {
-      const int words = channels_ / 2;
-      transpose_rows(stored.rows, words, columns_.data());
-      return multiply_rows<Bf16Sum, false>({prepared_.data(), words}, {columns_.data(), kTile}, {first_row, rows_},
-                                           kTile, words, queries_.params.scoring.scale, scores, kTile, ahead, share);
+    if (pairs_) {
+      pairs_->load_tile(stored, tile.count);
+      return pairs_->score({first_row, rows_}, scores + first_row * kTile, ahead, share);
     }
 #endif
     if (decoded_) decoded_->decode(stored, tile.count);
@@ -104,6 +98,11 @@ class Scorer {
       }
     });
   }
+
+#ifdef KVSTORE_BF16_DOT
+  /// The route that can also score a band of rows at a time, if it was chosen.
+  PairScorer* pairs() { return pairs_ ? &*pairs_ : nullptr; }
+#endif
 
  private:
   /// False if a query has a channel so large that most of its others would keep 5 bits or fewer beside it.
@@ -152,7 +151,9 @@ class Scorer {
   Buffer<int32_t> columns_;  // prefill: the tile transposed, [words, kTile]
   std::optional<IntegerScorer> integers_;
   std::optional<DecodedTile> decoded_;
-  [[maybe_unused]] bool bf16_pairs_ = false;
+#ifdef KVSTORE_BF16_DOT
+  std::optional<PairScorer> pairs_;
+#endif
 };
 
 }  // namespace

@@ -14,7 +14,9 @@ class OnlineSoftmax {
   }
 
   /// Replaces a row's kTile scores by weights. Where the maximum moves, rescales the row's `count` earlier `totals`.
-  KVSTORE_INLINE void fold(int row, float* scores, float* totals, int count) {
+  /// With `kPairs` the weights are pairs of bf16, in the first half of the row.
+  template <bool kPairs = false>
+  KVSTORE_INLINE void fold(int64_t row, float* scores, float* totals, int count) {
     Vec top = splat(-kInfinity);
     for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
     float max = maxima_[row];
@@ -30,11 +32,20 @@ class OnlineSoftmax {
     }
     const float base = max == -kInfinity ? 0.0f : max;
     KVSTORE_UNROLL
-    for (int t = 0; t < kTile; t += kLanes) {
+    for (int t = 0; t < kTile && !kPairs; t += kLanes) {
       const Vec weights = exponential(load(scores + t) - base);
       store(scores + t, weights);
       sum += weights;
     }
+#ifdef KVSTORE_BF16_DOT
+    KVSTORE_UNROLL
+    for (int t = 0; t < kTile && kPairs; t += 2 * kLanes) {
+      const Vec first = rough_exponential(load(scores + t) - base);
+      const Vec second = rough_exponential(load(scores + t + kLanes) - base);
+      store(scores + t / 2, as_floats(pack_bf16(first, second)));
+      sum += first + second;
+    }
+#endif
     store(&sums_[row * kLanes], sum);
   }
 

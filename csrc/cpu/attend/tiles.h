@@ -19,26 +19,46 @@ struct KeyTile {
   }
 };
 
+/// Passes those tiles of keys, counted from key 0, that have a certain mark. Tiles without an entry have mark 0.
+struct TileFilter {
+  KeyRange tiles;
+  const int32_t* marks = nullptr;  // null: no filter
+  int32_t wanted = 0;
+
+  bool passes(int64_t tile) const { return (tiles.holds(tile) ? marks[tile - tiles.begin] : 0) == wanted; }
+};
+
 class KeyWalk {
  public:
   explicit KeyWalk(const KeySource& source) : source_(source), at_(source.share.begin) {}
+
+  /// Starts again, over the part of the ranges that `filter` passes.
+  void restart(const TileFilter& filter) {
+    filter_ = filter;
+    at_ = source_.share.begin;
+  }
 
   /// Leaves `tile.count` 0 at the end.
   void next(KeyTile& tile) {
     const int64_t end = source_.share.end;
     const int64_t sinks = source_.ranges.sinks.size();
     tile.count = 0;
+    while (filter_.marks != nullptr && at_ < end) {
+      const int64_t key = ranged_key();
+      const int64_t count = lesser(kTile - key % kTile, (at_ < sinks ? sinks : end) - at_);
+      at_ += count;
+      if (filter_.passes(key / kTile)) return tile.set_range(key, static_cast<int>(count));
+    }
     if (at_ >= end) return;
     if (source_.list == nullptr && at_ >= sinks) {
-      tile.set_range(source_.ranges.recent.begin + at_ - sinks, static_cast<int>(lesser<int64_t>(kTile, end - at_)));
+      tile.set_range(ranged_key(), static_cast<int>(lesser<int64_t>(kTile, end - at_)));
       at_ += tile.count;
       return;
     }
     int count = 0;
     for (; at_ < end && count < kTile; ++at_) {
-      const int64_t ranged = at_ < sinks ? source_.ranges.sinks.begin + at_ : source_.ranges.recent.begin + at_ - sinks;
       tile.keys[count] =
-          source_.list != nullptr ? source_.list[at_ * source_.list_stride] : static_cast<int32_t>(ranged);
+          source_.list != nullptr ? source_.list[at_ * source_.list_stride] : static_cast<int32_t>(ranged_key());
       count += tile.keys[count] >= 0 ? 1 : 0;
     }
     if (count == 0) return;
@@ -49,7 +69,13 @@ class KeyWalk {
   }
 
  private:
+  int64_t ranged_key() const {
+    const int64_t sinks = source_.ranges.sinks.size();
+    return at_ < sinks ? source_.ranges.sinks.begin + at_ : source_.ranges.recent.begin + at_ - sinks;
+  }
+
   KeySource source_;
+  TileFilter filter_;
   int64_t at_;
 };
 

@@ -3,6 +3,7 @@
 
 #include "cpu/attend/decoded_tile.h"
 #include "cpu/attend/integer_values.h"
+#include "cpu/simd/pair_products.h"
 
 namespace kvstore::cpu {
 namespace {
@@ -54,29 +55,35 @@ class ValueAdder {
 #ifdef KVSTORE_BF16_DOT
     // Quantized values lose far more than this rounding does; f16, f32 and centred keys would notice it.
     bf16_pairs_ = params.q.dtype == Dtype::kBf16 && !params.precise && rows > kDecodeRows && format >= Format::kBf16 &&
-                  format != Format::kRot4Keys;
+                  format != Format::kRot4Keys && !params.relative_values;
 #endif
   }
 
-  /// totals [rows, stride] += weights [rows, kTile] times the values, from `first_row` on. May overwrite the
-  /// weights. Fetches the rest of the next tile.
-  void add(const TileRows& stored, int count, int first_row, float* weights, float* totals, int64_t stride,
-           Lookahead& ahead) {
-    if (integers_)
-      return integers_->add(stored, count, rows_ - first_row, weights + first_row * kTile, totals + first_row * stride,
-                            stride, ahead);
-    if (!decoded_) return add_in_place(stored, count, first_row, weights, totals, stride, ahead);
-    decoded_->decode(stored, count);
+  /// Whether the weights must be pairs of bf16.
+  bool takes_pairs() const { return bf16_pairs_; }
+
+  /// Call before a tile's first `add`.
+  void load_tile(const TileRows& stored, int count) {
+    if (decoded_) decoded_->decode(stored, count);
+#ifdef KVSTORE_BF16_DOT
+    if (bf16_pairs_) pair_rows(decoded_->row(0), decoded_->stride(), count, channels_);
+#endif
+  }
+
+  /// totals [rows, stride] += weights [rows, kTile] times the values. Fetches the next tile up to `share`.
+  void add(const TileRows& stored, int count, int rows, const float* weights, float* totals, int64_t stride,
+           Lookahead& ahead, float share) {
+    if (integers_) return integers_->add(stored, count, rows, weights, totals, stride, ahead);
+    if (!decoded_) return add_in_place(stored, count, rows, weights, totals, stride, ahead);
+    const WordMatrix values{decoded_->row(0), decoded_->stride()};
 #ifdef KVSTORE_BF16_DOT
     if (bf16_pairs_) {
-      pair_up(count, first_row, weights);
-      return multiply_rows<Bf16Sum, true>({weights, kTile}, {decoded_->row(0), 2 * decoded_->stride()},
-                                          {first_row, rows_}, channels_, ceil_div(count, 2), 1.0f, totals, stride,
-                                          ahead, 1.0f);
+      return multiply_pairs<true>({weights, kTile}, values, {0, rows}, channels_, round_up(count, 2 * kPairDepth) / 2,
+                                  1.0f, totals, stride, ahead, share);
     }
 #endif
-    multiply_rows<FloatSum, true>({weights, kTile}, {decoded_->row(0), decoded_->stride()}, {first_row, rows_},
-                                  channels_, count, 1.0f, totals, stride, ahead, 1.0f);
+    multiply_rows<FloatSum, true>({weights, kTile}, values, {0, rows}, channels_, count, 1.0f, totals, stride, ahead,
+                                  share);
   }
 
   /// Call after the last `add`: puts the channels of `totals` in order.
@@ -95,14 +102,14 @@ class ValueAdder {
  private:
   static constexpr int kRows = 4;
 
-  void add_in_place(const TileRows& stored, int count, int first_row, const float* weights, float* totals,
+  void add_in_place(const TileRows& stored, int count, int row_count, const float* weights, float* totals,
                     int64_t stride, Lookahead& ahead) const {
     float share = ahead.share_taken();
-    const float part = (1.0f - share) / static_cast<float>(ceil_div(rows_ - first_row, kRows) * channels_);
+    const float part = (1.0f - share) / static_cast<float>(ceil_div(row_count, kRows) * channels_);
     with_format(pool_.format, [&](auto format) {
       constexpr Format kFormat = format.value;
       if constexpr (!is_quantized(kFormat)) {
-        for_row_blocks<kRows>(first_row, rows_, [&](auto rows, int row) {
+        for_row_blocks<kRows>(0, row_count, [&](auto rows, int row) {
           int channel = 0;
           const auto add_while_whole = [&](auto vectors) {
             const int whole = (channels_ - channel) / (vectors.value * kLanes) * (vectors.value * kLanes);
@@ -122,33 +129,15 @@ class ValueAdder {
     });
   }
 
-#ifdef KVSTORE_BF16_DOT
-  /// Has the nearest bf16 in its high half.
-  KVSTORE_INLINE static Words rounded(Vec x) {
-    return reinterpret_cast<Words>(reinterpret_cast<Unsigned>(x) + 0x8000u);
-  }
-
-  /// Packs neighbouring keys' weights into words in place, and each odd row of values into the even one before it.
-  void pair_up(int count, int first_row, float* weights) const {
-    for (float* row = weights + first_row * kTile; row < weights + rows_ * kTile; row += kTile) {
-      for (int t = 0; t < kTile; t += 2 * kLanes)
-        store(row + t / 2, as_floats(pack_bf16(load(row + t), load(row + t + kLanes))));
-    }
-    for (int t = 0; t < count; t += 2) {
-      for (int c = 0; c < channels_; c += kLanes) {
-        const Words odd = t + 1 < count ? rounded(load(decoded_->row(t + 1) + c)) & ~0xffff : Words{};
-        store(decoded_->row(t) + c, as_floats(shift_down(rounded(load(decoded_->row(t) + c)), 16) | odd));
-      }
-    }
-  }
-#endif
-
   const Pool& pool_;
   int channels_;
   int rows_;
   std::optional<DecodedTile> decoded_;
   std::optional<IntegerAdder> integers_;
-  [[maybe_unused]] bool bf16_pairs_ = false;
+  bool bf16_pairs_ = false;
+#ifdef KVSTORE_BF16_DOT
+  [[maybe_unused]] MatrixLease lease_;
+#endif
 };
 
 }  // namespace

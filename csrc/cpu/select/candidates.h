@@ -124,7 +124,7 @@ class Scan {
     if (passes.modifies()) {
       KeyTile tile;
       tile.set_range(first, static_cast<int>(lesser<int64_t>(kTile, limit_ - first)));
-      passes.apply(tile, 0, scores);
+      passes.apply(tile, {0, queries_.rows}, scores);
     }
     return open;
   }

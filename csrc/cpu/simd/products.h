@@ -22,15 +22,6 @@ struct FloatSum {
   KVSTORE_INLINE void add(Words a, Words b) { sum = fma(as_floats(a), as_floats(b), sum); }
 };
 
-#ifdef KVSTORE_BF16_DOT
-/// A word is two bf16.
-struct Bf16Sum {
-  Vec sum{};
-
-  KVSTORE_INLINE void add(Words a, Words b) { sum = add_bf16_pairs(sum, a, b); }
-};
-#endif
-
 /// sums [kRows, kColumns] += row(r) * column(c). The shorter side waits in registers while the longer one is read.
 template <int kRows, int kColumns, class Row, class Column>
 KVSTORE_INLINE void add_outer_product(const Row& row, const Column& column, Vec* sums) {

@@ -82,6 +82,16 @@ KVSTORE_INLINE Vec exponential(Vec x) {
   return x < -64.0f ? Vec{} : series * as_floats(shift_up(as_words(rounded), 23));
 }
 
+/// The same within 0.011%, which is a fortieth of bf16's rounding, in two thirds of the instructions.
+KVSTORE_INLINE Vec rough_exponential(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127.0f;
+  const Vec rounded = fma(x, splat(1.44269504f), splat(kRounder));
+  const Vec rest = fma(x, splat(1.44269504f), kRounder - rounded);
+  Vec series = splat(0.05500892f);
+  for (const float term : {0.24221096f, 0.69328293f, 1.0f}) series = fma(series, rest, splat(term));
+  return x < -64.0f ? Vec{} : series * as_floats(shift_up(as_words(rounded), 23));
+}
+
 KVSTORE_INLINE Vec hyperbolic_tangent(Vec x) {
   const Vec size = absolute(x);
   const Vec decay = exponential(size * -2.0f);

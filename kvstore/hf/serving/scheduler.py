@@ -19,7 +19,8 @@ from kvstore.hf.serving.requests import PrefixIndex, Request, prefixes_of
 from kvstore.hf.step.inputs import PREFILL_CHUNK_TOKENS
 from kvstore.hf.storage.store import Row, Store
 from kvstore.interrupts import uninterrupted
-from kvstore.retrieval.settings import OBSERVED_QUERIES, uses_importance
+from kvstore.retrieval.prefill import cut_at
+from kvstore.retrieval.settings import QUESTION_TOKENS, reads_sparsely, uses_importance
 
 Work = list[tuple[Request, int]]  # with the tokens that each of its rows reads
 
@@ -52,6 +53,7 @@ class Scheduler:
         self._refuse_adapters(patch_of(model).identity(0))
         self._cache.batch.packed = True
         self._block_size = self._store.caches[0].block_size
+        self._shared_unit = cut_at(patch_of(model).options.sparse, 0, self._block_size)  # whole blocks and tiles
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         self._retired: list[Request] = []  # finished, and kept while a waiting request starts with their prompt
@@ -99,8 +101,9 @@ class Scheduler:
         for cache in self._store.caches:
             if cache.window is None and len(prompt) > (cache.sequences.max_blocks or len(prompt)) * self._block_size:
                 raise CacheFullError(f"the prompt has {len(prompt)} tokens, but max_tokens is {cache.max_tokens}")
-        shareable = prompt[: -OBSERVED_QUERIES if uses_importance(patch.options.sparse) else -1]
-        self._enqueue(Request(self._added, decoder, prefixes_of(shareable, self._block_size)))
+        has_own_end = uses_importance(patch.options.sparse) or reads_sparsely(patch.options.sparse)
+        shareable = prompt[: -QUESTION_TOKENS if has_own_end else -1]
+        self._enqueue(Request(self._added, decoder, prefixes_of(shareable, self._shared_unit)))
         self._added += 1
         return self._added - 1
 
@@ -254,7 +257,7 @@ class Scheduler:
             if backlog >= self._chunk_tokens or len(self._running) + len(deferred) >= self._max_running:
                 break
             holder, blocks = self._prefixes.best_holder(request)
-            shared = blocks * self._block_size
+            shared = blocks * self._shared_unit
             if holder is not None and shared > holder.done:
                 deferred.append((request, shared))  # in a few steps the prefix will be there to share
                 continue
@@ -279,7 +282,7 @@ class Scheduler:
 
     @uninterrupted
     def _next_work(self) -> Work:
-        work, budget = [], self._chunk_tokens
+        work, budget, sparse = [], self._chunk_tokens, patch_of(self._model).options.sparse
         for request in self._running.values():
             prompt_length = request.decoder.prompt_length
             if request.done == request.length:  # an interrupt lost the logits of its last pass
@@ -290,7 +293,11 @@ class Scheduler:
             # A pass never spans the end of the prompt, where beams part and sparse attention begins.
             count = (prompt_length if request.done < prompt_length else request.length) - request.done
             if count > 1:
-                count = min(count, -(-budget // len(request.rows)))
+                room = -(-budget // len(request.rows))
+                if 0 < room < count and request.done < prompt_length:
+                    whole = cut_at(sparse, request.done, room)
+                    room = whole if whole <= room or budget == self._chunk_tokens else 0
+                count = min(count, room)
                 budget = max(budget - count * len(request.rows), 0)
             if count:
                 work.append((request, count))

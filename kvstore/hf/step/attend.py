@@ -17,7 +17,7 @@ from kvstore.native.merge import merge_states
 from kvstore.native.operators import forbid_backward
 from kvstore.options import moved, operator_arguments
 from kvstore.retrieval.selection import Queries
-from kvstore.retrieval.settings import OBSERVED_QUERIES, uses_importance
+from kvstore.retrieval.settings import QUESTION_TOKENS, uses_importance
 
 Tensor = torch.Tensor
 
@@ -188,7 +188,7 @@ def _observe_prompts(plan: Plan, index: int, layer: int, q: Tensor, options: dic
     for number, count in enumerate(plan.counts):
         stop += count
         to_come = plan.prompt_ends[number] - plan.past[number] - len(plan.ids[number])
-        if to_come >= 0 and (seen := min(OBSERVED_QUERIES - to_come, count)) > 0:
+        if to_come >= 0 and (seen := min(QUESTION_TOKENS - to_come, count)) > 0:
             own = dict(options)
             if "mask" in own:
                 own["mask"] = own["mask"].expand(len(q), -1, -1)[stop - seen : stop, :, : plan.lengths[number]]

@@ -93,8 +93,11 @@ def _call(resume: Callable[..., Any], wrapper: PagedForward, args: tuple[Any, ..
         new = sliced(inputs, prefix, repeated, tokens_of(inputs, prefix).shape[1]) if repeated else inputs
         identity = _own_the_keys(patch, cache, new, prefix)
         cuts = cuts_of(patch, batch, new, prefix, ACTIVATED in identity.adapters)
-        parts = [sliced(new, prefix, *span) for span in pairwise(cuts)] if len(cuts) > 2 else [new]
-        return joined([run_pass(part, identity) for part in parts], new.get("logits_to_keep", 0))
+        if len(cuts) == 2:
+            return run_pass(new, identity)
+        with scaled_for(patch.model, _length_after(patch, batch, new, prefix) if identity.rotary_length else None):
+            outputs = [run_pass(sliced(new, prefix, *span), identity) for span in pairwise(cuts)]
+        return joined(outputs, new.get("logits_to_keep", 0))
 
     with patch.runtime.lock, batch.store.pools.lock:
         output = undo.run(run_passes)
@@ -105,12 +108,17 @@ def _call(resume: Callable[..., Any], wrapper: PagedForward, args: tuple[Any, ..
     return tuple(value for value in output if value is not argument)
 
 
+def _length_after(patch: Patch, batch: Batch, inputs: Inputs, prefix: str) -> int:
+    """The length by which the model picks this call's rotary frequencies."""
+    if patch.rope_limit and (positions := inputs.get(prefix + "position_ids")) is not None:
+        return int(positions.max()) + 1
+    return batch.slots + tokens_of(inputs, prefix).shape[1]
+
+
 def _own_the_keys(patch: Patch, cache: PagedCache, inputs: Inputs, prefix: str) -> Identity:
     """Return the identity of this call's keys. If the cached ones have another, read their tokens again, or raise."""
     batch, count = cache.batch, tokens_of(inputs, prefix).shape[1]
-    length, positions = batch.slots + count, inputs.get(prefix + "position_ids")
-    if patch.rope_limit and positions is not None:
-        length = int(positions.max()) + 1
+    length = _length_after(patch, batch, inputs, prefix)
     if batch.identified:
         return patch.runtime.watcher.with_same_weights(patch.model, patch.rope_limit, length)
     now, batch.identified = patch.identity(length, may_wait=count > 1 or not batch.slots), batch.generating

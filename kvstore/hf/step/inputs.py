@@ -11,8 +11,11 @@ from kvstore.hf import compat
 from kvstore.hf.model.layout import IMPLEMENTATION, Patch
 from kvstore.hf.reuse.digests import TOKEN_TYPES, has_media
 from kvstore.hf.storage.batch import Batch
+from kvstore.retrieval.prefill import cut_at
+from kvstore.retrieval.settings import reads_sparsely
 
 PREFILL_CHUNK_TOKENS = 512  # larger chunks fill the matrix products no better, and lose more to an interrupt
+MOST_PASS_SLOTS = 2048  # of a prompt, which bounds the memory of its activations
 
 Inputs = dict[str, Any]
 
@@ -75,6 +78,15 @@ def _can_be_cut(config: Any, inputs: Inputs) -> bool:
     return plain_inputs and plain_outputs and isinstance(inputs.get("logits_to_keep", 0), int)
 
 
+def chunk_cuts(patch: Patch, mask: torch.Tensor | None, start: int, stop: int, chunk: int) -> list[int]:
+    """Where chunks cut the slots from `start` to `stop`, with both. The row with the least padding has whole tiles."""
+    sparse, cuts = patch.options.sparse, [start]
+    padding = int((mask[:, :stop] == 0).sum(1).min()) if mask is not None and reads_sparsely(sparse) else 0
+    while cuts[-1] + chunk < stop and (cut := cuts[-1] + cut_at(sparse, cuts[-1] - padding, chunk)) < stop:
+        cuts.append(cut)
+    return [*cuts, stop] if start < stop else []
+
+
 def cuts_of(patch: Patch, batch: Batch, inputs: Inputs, prefix: str, activated: bool) -> list[int]:
     """Where a call's tokens are cut into passes, with 0 and their number.
 
@@ -88,22 +100,27 @@ def cuts_of(patch: Patch, batch: Batch, inputs: Inputs, prefix: str, activated: 
         if activated:
             raise UnsupportedModelError("with an activated LoRA, a call cannot span the end of a sparse cache's prompt")
         cuts.add(in_prompt)
+    # Any other call stays one pass, for hooks that collect a layer's output. Token types can make tokens see later
+    # ones, and Mamba 1 reads all but a first pass token by token.
+    keeps_few = isinstance(kept_logits := inputs.get("logits_to_keep"), int) and kept_logits > 0
+    is_prompt = keeps_few or batch.slots < (batch.prompt_length or 0)
+    is_typed = inputs.get("token_type_ids") is not None
+    chunk = MOST_PASS_SLOTS if is_prompt and not patch.layout.scan_forgets and not is_typed else count
     # Windows release their blocks between passes only.
-    chunk = PREFILL_CHUNK_TOKENS if patch.options.streaming else count
+    chunk = PREFILL_CHUNK_TOKENS if patch.options.streaming else chunk
     for cache in batch.store.caches:
         if cache.window and cache.max_tokens:
             kept = cache.window + cache.sink_tokens + ROLLBACK_TOKENS + 3 * cache.block_size
             chunk = min(chunk, room) if (room := cache.max_tokens // rows - kept) > 0 else chunk
-    if chunk < count and not (activated or prefix or patch.rope_limit) and _can_be_cut(patch.model.config, inputs):
-        cuts.update(range(0, count, chunk))
+    if chunk < count and not (activated or prefix) and _can_be_cut(patch.model.config, inputs):
+        slots = chunk_cuts(patch, inputs.get("attention_mask"), batch.slots, batch.slots + count, chunk)
+        cuts.update(slot - batch.slots for slot in slots)
     return sorted(cuts)
 
 
 def joined(outputs: list[Any], logits_to_keep: Any) -> Any:
     """The output of one pass over the tokens of several."""
     last = outputs[-1]
-    if len(outputs) == 1:
-        return last
     if not isinstance(last, ModelOutput) or not isinstance(logits_to_keep, int):
         raise UnsupportedModelError("a call that is read in several passes needs return_dict=True")
     for name in ("logits", "last_hidden_state"):

@@ -18,7 +18,7 @@ from kvstore.hf.storage.batch import Batch, Unread
 from kvstore.hf.storage.store import PAD, Row
 from kvstore.interrupts import uninterrupted
 from kvstore.native.operators import mark_dynamic
-from kvstore.retrieval.settings import Sparse
+from kvstore.retrieval.settings import QUESTION_TOKENS, Sparse
 
 _FEWEST_STATIC_COLUMNS = 64  # a static step's table doubles from here, so that a CUDA graph is seldom recorded again
 _MOST_STATIC_STEPS = 256
@@ -114,8 +114,13 @@ class Plan:
         sequences = [cache.sequences.live[row.seqs[index]] for row in self.rows]
         if group.spec.rule:
             cache.sequences.extend(list(zip(sequences, self.counts, strict=True)))
-        flags = [past >= end for past, end in zip(self.past, self.prompt_ends, strict=True)]
-        spans = [Span.at_end(*own) for own in zip(sequences, self.counts, flags, strict=True)]
+        spans = [
+            # What the prompt has after this pass is taken to hold no padding.
+            Span.at_end(sequence, count, past >= end, sequence.length + end - past - len(new) - QUESTION_TOKENS)
+            for sequence, count, end, (past, new) in zip(
+                sequences, self.counts, self.prompt_ends, self._news(), strict=True
+            )
+        ]
         columns = _power_of_two(max(_FEWEST_STATIC_COLUMNS, *(len(sequence.blocks) for sequence in sequences)))
         shape = StepShape(self.slot_count, self.slot_count, columns) if self.decodes or self.static else None
         step = Step(cache.sequences, spans, True, shape)

@@ -10,6 +10,7 @@ const Kernels& avx2_kernels() { return only_kernels(); }
 const Kernels& avx512_kernels() { return only_kernels(); }
 const Kernels& avx512_vnni_kernels() { return only_kernels(); }
 const Kernels& avx512_bf16_kernels() { return only_kernels(); }
+const Kernels& avx512_amx_kernels() { return only_kernels(); }
 const Kernels& neon_kernels() { return only_kernels(); }
 
 }  // namespace kvstore::cpu

@@ -1,0 +1,118 @@
+// The one attention computation: for each tile, score, modify, fold into the softmax, add the values.
+#pragma once
+
+#include "cpu/attend/scored_tiles.h"
+#include "cpu/attend/softmax.h"
+#include "cpu/attend/values.h"
+
+namespace kvstore::cpu {
+namespace {
+
+/// One task's attention, a tile at a time.
+class TaskRun {
+ public:
+  /// `channels` of the values are added up, into rows of `width`.
+  TaskRun(const AttendParams& params, const Task& task, int channels, int width, bool side_by_side)
+      : params_(params),
+        queries_(params, task.queries),
+        channels_(channels),
+        width_(width),
+        totals_(int64_t{queries_.rows} * width),
+        tiles_(queries_, task.keys,
+               {params.precise, params.latent ? nullptr : &params.v_pool, params.relative_values.given, side_by_side}),
+        softmax_(queries_.rows),
+        values_(params, channels, queries_.rows) {
+    std::fill_n(totals_.data(), int64_t{queries_.rows} * width, 0.0f);
+  }
+
+  /// Goes through its keys again, for the tiles that `filter` passes.
+  void restart(const TileFilter& filter) { tiles_.restart(filter); }
+
+  void find_tile(Lookahead& ahead) { tiles_.find(ahead); }
+
+  /// False if no tile was left.
+  bool add_tile(Lookahead& ahead) {
+    if (!tiles_.next_tile()) return false;
+    const Tile& tile = tiles_.tile();
+    const TileRows& values = params_.latent ? tile.k : tile.v;
+    for (bool is_first = true; tiles_.score_band(ahead); is_first = false) {
+      const KeyRange band = tiles_.band();
+      fold(band, ahead);
+      if (params_.relative_values) add_relative_values();
+      if (is_first) values_.load_tile(values, tile.keys.count);
+      values_.add(values, tile.keys.count, static_cast<int>(band.size()), tiles_.scores(band.begin), totals(band.begin),
+                  width_, ahead, tiles_.share_by(1.0f));
+    }
+    return true;
+  }
+
+  /// Call once, after the last tile.
+  void finish() const { values_.finish(totals(0), width_); }
+
+  const Queries& queries() const { return queries_; }
+  const OnlineSoftmax& softmax() const { return softmax_; }
+  float* totals(int64_t row) const { return &totals_[row * width_]; }
+
+ private:
+  void fold(KeyRange band, Lookahead& ahead) {
+#ifdef KVSTORE_BF16_DOT
+    if (values_.takes_pairs()) {
+      for (int64_t row = band.begin; row < band.end; ++row)
+        softmax_.fold<true>(row, tiles_.scores(row), totals(row), width_);
+      return;
+    }
+#endif
+    for (int64_t row = band.begin; row < band.end; ++row) {
+      ahead.nudge();
+      softmax_.fold(row, tiles_.scores(row), totals(row), width_);
+    }
+  }
+
+  /// They go to the second half of a row's totals, as the first may be rotated.
+  void add_relative_values() const {
+    const Floats<3>& table = params_.relative_values;
+    for (auto row = static_cast<int>(tiles_.band().begin); row < tiles_.band().end; ++row) {
+      tiles_.passes().for_distances(queries_.position(row / queries_.block.heads), table.size[0],
+                                    [&](int64_t distance, int begin, int end) {
+                                      float weight = 0.0f;
+                                      for (int t = begin; t < end; ++t) weight += tiles_.scores(row)[t];
+                                      if (weight != 0.0f)
+                                        add_scaled(weight, &table(distance, queries_.block.head(row), 0),
+                                                   params_.out.channels(), totals(row) + channels_);
+                                    });
+    }
+  }
+
+  const AttendParams& params_;
+  Queries queries_;
+  int channels_;
+  int width_;
+  Buffer<float> totals_;
+  ScoredTiles tiles_;
+  OnlineSoftmax softmax_;
+  ValueAdder values_;
+};
+
+using TaskRuns = std::span<const std::unique_ptr<TaskRun>>;
+
+/// Lets `runs` take turns at their tiles until none is left. See Bundle for `side_by_side`.
+inline void take_turns(TaskRuns runs, bool side_by_side) {
+  // Tiles are found, and fetched, a turn before they are added; or a whole round, if that is what fetches one.
+  Lookahead ahead;
+  size_t finder = 0;
+  const auto find_tile = [&] {
+    runs[finder]->find_tile(ahead);
+    finder = finder + 1 < runs.size() ? finder + 1 : 0;
+  };
+  for (size_t turn = 0; turn < (side_by_side ? runs.size() : 1); ++turn) find_tile();
+  for (bool more = true; more;) {
+    more = false;
+    for (const auto& run : runs) {
+      find_tile();
+      more |= run->add_tile(ahead);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvstore::cpu
