@@ -96,6 +96,19 @@ def test_recall_is_reported_for_each_layer(generate, tmp_path):
     assert "of the keys read" in err
 
 
+def test_prefill_mass_reads_the_prompt_sparsely_and_the_budget_the_answer(generate, tmp_path):
+    deep = save_model(tmp_path)
+    build("llama", num_hidden_layers=4, initializer_range=0.02).save_pretrained(deep)
+
+    def shares_read(*flags):
+        err = generate("--prompt", DOCUMENT * 3, *flags, model=deep)[1]
+        return re.findall(r"(?m)^(prompt|cache): .* of the keys read$", err)
+
+    assert shares_read("--prefill-mass", 0.5) == ["prompt"]
+    assert shares_read("--sparse-budget", 384) == ["cache"]
+    assert shares_read("--prefill-mass", 0.5, "--sparse-budget", 384, "--report-recall") == ["prompt", "cache"]
+
+
 def test_a_stream_reads_past_the_models_length(generate):
     short, long = (generate("--prompt", DOCUMENT * count, "--stream-window", 60)[1] for count in (3, 9))
     assert "decode: 12 tokens" in long

@@ -131,6 +131,7 @@ def test_settings_that_lose_nothing_have_no_kl(evaluate):
         (["--kv-dtype", "bf16,f16"], ["used_bytes"]),
         (["--stream-window", 60], ["used_bytes"]),
         (["--sparse-budget", 384], ["decode_read_share"]),
+        (["--prefill-mass", 0.5], ["prompt_read_share"]),
     ],
 )
 def test_each_setting_has_a_cost_and_its_own_saving(evaluate, flags, saved):

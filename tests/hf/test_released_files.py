@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from kvstore.hf import PagedCache
+from kvstore.hf.model import linears
 from kvstore.hf.model.layout import patch_of
 from tests.hf.models import assert_same_run, count_tokens, run
 from tests.hf.released import CASES, fill, model_for, prompt
@@ -52,6 +53,7 @@ def test_a_patched_model_that_the_first_release_pickled_runs(name, old):
     model = model_for(name)
     expected = run(model, **prompt())
     del vars(patch_of(model).options)["compile"], model.forward.compiles
+    linears.remove(model)
     data = re.sub(rb"kvstore\.hf\.(model|step)\.", b"kvstore.hf.", pickle.dumps(model, protocol=3))
     data = data.replace(b"kvstore.retrieval.settings\n", b"kvstore.sparse\n")
     data = data.replace(b"kvstore.options\n", b"kvstore.streaming\n")
