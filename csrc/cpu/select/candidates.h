@@ -39,17 +39,13 @@ class Scan {
         open_(open),
         limit_(limit),
         thresholds_(block.heads, -kInfinity) {
-    if (params.summaries.selector == Selector::kSketch) sketches_.emplace(queries_, params.summaries, limit);
+    if (params.summaries.selector == Selector::kSketch) sketches_.emplace(queries_, limit);
   }
 
   bool sums_mass() const { return params_.top_p != 0.0f; }
   int first_head() const { return queries_.block.first_head; }
   /// Whether some of a row's open keys are kept from its candidates.
   bool is_cut_short(int row) const { return thresholds_[row] != -kInfinity; }
-  /// The floats of scratch that `scan` needs.
-  int scratch_size() const {
-    return sketches_ ? queries_.rows * kRunTokens : params_.summaries.anchors * queries_.channels;
-  }
 
   /// From now on keeps about the `wanted` best of each row's `open_count` keys, going by a sample of `span`.
   void estimate_thresholds(KeyRange span, int64_t open_count, int64_t wanted) {
@@ -58,90 +54,44 @@ class Scan {
     std::fill(thresholds_.begin(), thresholds_.end(), -kInfinity);
     const int64_t every = lesser(wanted / kSampleRank, span.size() / (16 * kTile));
     if (!sketches_ || 2 * wanted > open_count || every < 4) return;
-    const auto rank = static_cast<size_t>(wanted / every);
-    std::vector<std::vector<float>> best(queries_.rows);
-    const Buffer<float> scores(scratch_size());
-    Passes passes(queries_);
-    std::optional<Scorer> exact;
-    Lookahead ahead;
-    for (int64_t first = span.begin + every / 2 * kTile; first < span.end; first += every * kTile) {
-      ahead.clear();
-      list_summaries({first + every * kTile, first + (every + 1) * kTile}, ahead);
-      ahead.seal();
-      ahead.finish();
-      auto idle = ahead.pace<SketchScorer::kPacedLines>(0.0f, 1);
-      const uint64_t open = score_tile(first, passes, scores.data(), idle, exact);
-      for (int row = 0; row < queries_.rows && open != 0; ++row) {
-        for (uint64_t keys = open & above_threshold(row, scores.data()); keys != 0; keys &= keys - 1) {
-          best[row].push_back(scores[row * kTile + __builtin_ctzll(keys)]);
-        }
-        if (best[row].size() >= 3 * rank) thresholds_[row] = keep_best(best[row], rank);
-      }
+    // Of each tile, the best score in each lane. Those that this hides only make the threshold lower.
+    const int64_t tiles = ceil_div(span.size() - every / 2 * kTile, every * kTile);
+    const Buffer<float> sample(queries_.rows * tiles * kLanes);
+    Worker worker(*this);
+    SketchPlaces<kTile> places[2];
+    const auto first_of = [&](int64_t tile) { return span.begin + (every / 2 + tile * every) * kTile; };
+    places[0].locate(params_, stored_.seq, first_of(0), limit_);
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      places[(tile + 1) % 2].locate(params_, stored_.seq, first_of(tile + 1), limit_);
+      const uint64_t open = score_tile(first_of(tile), of_head(places[tile % 2].at), of_head(places[(tile + 1) % 2].at),
+                                       worker.scores.data(), worker);
+      for (int row = 0; row < queries_.rows; ++row)
+        store(&sample[(row * tiles + tile) * kLanes], best_of_lanes(open, &worker.scores[row * kTile]));
     }
-    for (int row = 0; row < queries_.rows; ++row) {
-      if (best[row].size() >= rank) thresholds_[row] = keep_best(best[row], rank);
-    }
+    for (int row = 0; row < queries_.rows; ++row)
+      thresholds_[row] = threshold_of(&sample[row * tiles * kLanes], tiles * kLanes, wanted / every);
   }
 
-  /// Lists the memory that scanning `keys`, which start a summary, will read.
-  void list_summaries(KeyRange keys, Lookahead& ahead) const {
-    const Summaries& summaries = params_.summaries;
-    const int64_t each = summaries.keys_each(params_.paging.block_size);
-    const int bytes = summaries.selector == Selector::kImportant
-                          ? kSummaryCountBytes
-                          : lesser(summaries.bytes_each(queries_.channels), kMostFetchedBytes);
-    for (int64_t key = keys.begin; key < lesser(keys.end, limit_); key += each) {
-      if (open_.allowed.holds(key)) ahead.add(summaries.of(stored_, key), bytes);
+  /// What one thread needs for a scan.
+  struct Worker {
+    explicit Worker(const Scan& scan) : passes(scan.queries_), scores(scan.queries_.rows * kRunTokens) {
+      std::fill_n(scores.data(), scan.queries_.rows * kRunTokens, 0.0f);
     }
+
+    Passes passes;
+    Buffer<float> scores;
+    std::unique_ptr<Scorer> exact;
+  };
+
+  HeadSketches of_head(const uint8_t* const* places) const {
+    return {places, stored_.head * params_.summaries.bytes.stride[1]};
   }
 
-  /// Adds one chunk's candidates to `found`, which has an entry for each row.
-  void scan(int64_t chunk, Found* found, float* scratch, Lookahead& ahead) const {
-    const KeyRange keys{chunk, lesser(chunk + kRunTokens, limit_)};
-    if (keys.size() == 0) return;
+  /// Adds one chunk's keys to `found`, which has an entry for each row. Fetches the sketches that are read `next`.
+  void scan_keys(int64_t chunk, HeadSketches own, HeadSketches next, Found* found, Worker& worker) const {
+    const int rows = queries_.rows;
     // These sets lie in the cache of the core that wrote them.
     for (const KeySet* set : {&open_.allowed, &open_.taken}) set->prefetch(chunk + 4 * kRunTokens);
-    if (sketches_) return scan_keys(keys, found, scratch, ahead);
-    scan_blocks(keys, found, scratch, ahead);
-  }
-
- private:
-  static constexpr int kMostFetchedBytes = 16384;  // of one summary, so that a chunk's fit a Lookahead
-
-  /// Drops all but the `count` largest scores and returns the least of those.
-  static float keep_best(std::vector<float>& scores, size_t count) {
-    std::nth_element(scores.begin(), scores.begin() + static_cast<int64_t>(count) - 1, scores.end(), std::greater<>());
-    scores.resize(count);
-    return scores.back();
-  }
-
-  /// Returns the tile's open keys. Only their scores mean anything.
-  KVSTORE_INLINE uint64_t score_tile(int64_t first, Passes& passes, float* scores, SketchScorer::Fetcher& pacer,
-                                     std::optional<Scorer>& exact) const {
-    const uint64_t open = open_.word(first);
-    if (open == 0) return 0;
-    sketches_->score(first, open, scores, pacer, exact);
-    if (passes.modifies()) {
-      KeyTile tile;
-      tile.set_range(first, static_cast<int>(lesser<int64_t>(kTile, limit_ - first)));
-      passes.apply(tile, {0, queries_.rows}, scores);
-    }
-    return open;
-  }
-
-  KVSTORE_INLINE uint64_t above_threshold(int row, const float* scores) const {
-    uint64_t above = 0;
-    KVSTORE_UNROLL
-    for (int t = 0; t < kTile; t += kLanes)
-      above |= uint64_t{lanes_above(load(scores + row * kTile + t), splat(thresholds_[row]))} << t;
-    return above;
-  }
-
-  void scan_keys(KeyRange keys, Found* found, float* scores, Lookahead& ahead) const {
-    Passes passes(queries_);
-    std::optional<Scorer> exact;
-    auto pacer = ahead.pace<SketchScorer::kPacedLines>(1.0f, kRunTokens / kTile * sketches_->pacer_steps());
-    const int rows = queries_.rows;
     for (int row = 0; row < rows; ++row) found[row].candidates.make_room(kRunTokens + kTakenBlindly);
     // In a long sequence most tiles have no candidate for a row. Those that do are listed, without a branch.
     Hit hits[kListedHits + 1];
@@ -149,17 +99,119 @@ class Scan {
     const auto keep_hits = [&] {
       for (const Hit& hit : std::span(hits, std::exchange(count, 0))) keep(hit, found[hit.row].candidates);
     };
-    for (int64_t first = keys.begin; first < keys.end; first += kTile, scores += rows * kTile) {
-      const uint64_t open = score_tile(first, passes, scores, pacer, exact);
+    float* scores = worker.scores.data();
+    const int64_t end = lesser(chunk + kRunTokens, limit_);
+    for (int64_t first = chunk; first < end; first += kTile, scores += rows * kTile) {
+      const int64_t index = (first - chunk) / kHeaderTokens;
+      const uint64_t open = score_tile(first, own.from(index), next.from(index), scores, worker);
       for (int row = 0; row < rows && open != 0; ++row) {
-        const uint64_t above = open & above_threshold(row, scores);
+        const uint64_t above = open & scores_above(scores + row * kTile, thresholds_[row]);
         hits[count] = {above, scores + row * kTile, static_cast<int32_t>(first), row};
         count += above != 0 ? 1 : 0;
         if (count > kListedHits) keep_hits();
-        if (params_.top_p != 0.0f) found[row].mass.merge(mass_of(open, scores + row * kTile));
       }
+      for (int row = 0; row < rows && open != 0 && sums_mass(); ++row)
+        found[row].mass.merge(mass_of(open, scores + row * kTile));
     }
     keep_hits();
+  }
+
+  /// Lists the memory that scanning the blocks of `keys` will read.
+  void list_anchors(KeyRange keys, Lookahead& ahead) const {
+    constexpr int kMostFetchedBytes = 16384;  // of one summary, so that a chunk's fit a Lookahead
+    const Summaries& summaries = params_.summaries;
+    const int bytes = summaries.selector == Selector::kImportant
+                          ? kSummaryCountBytes
+                          : lesser(summaries.bytes_each(queries_.channels), kMostFetchedBytes);
+    for (int64_t key = keys.begin; key < lesser(keys.end, limit_); key += params_.paging.block_size) {
+      if (open_.allowed.holds(key)) ahead.add(summaries.of(stored_, key), bytes);
+    }
+  }
+
+  /// Scores every block that has an open key.
+  void scan_blocks(int64_t start, Found* found, float* scratch, Lookahead& ahead) const {
+    const KeyRange chunk{start, lesser(start + kRunTokens, limit_)};
+    const int channels = queries_.channels;
+    const int64_t block_size = params_.paging.block_size;
+    const float scale = params_.scoring.scale;
+    auto pacer = ahead.pace<4>(1.0f, static_cast<int>(kRunTokens / block_size) * queries_.rows * channels / kGroup);
+    for (int64_t first = chunk.begin; first < chunk.end; first += block_size) {
+      const KeyRange keys = chunk.overlap({first, first + block_size});
+      const int64_t count = open_.count(keys);
+      if (count == 0) continue;
+      const float* anchors = block_anchors(params_.summaries, stored_, keys, params_.importance, scratch);
+      for (int row = 0; row < queries_.rows; ++row) {
+        Vec sum{};
+        for (int c = 0; c < channels; c += kLanes) {
+          if (c % kGroup == 0) pacer.step();
+          const Vec query = load(queries_.row(row) + c) * (scale < 0.0f ? -1.0f : 1.0f);
+          Vec best = query * load(anchors + c);
+          for (int a = 1; a < params_.summaries.anchors; ++a)
+            best = larger(query * load(anchors + a * channels + c), best);
+          sum += best;
+        }
+        const float score = sum_of(sum) * magnitude(scale);
+        if (!(score > -kInfinity)) continue;
+        found[row].candidates.add({score, static_cast<int32_t>(params_.paging.block_of(first))});
+        if (params_.top_p != 0.0f) found[row].mass.merge({score, static_cast<float>(count)});
+      }
+    }
+  }
+
+ private:
+  /// A score that at least `rank` of `sample` exceed, and few more; or else -infinity. Found by halving its range.
+  static float threshold_of(const float* sample, int64_t count, int64_t rank) {
+    constexpr int kHalvings = 10;
+    Vec tops = splat(-kInfinity);
+    Vec bottoms = tops;  // negated
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Vec scores = load(sample + i);
+      tops = larger(scores, tops);
+      bottoms = larger(scores == -kInfinity ? scores : -scores, bottoms);
+    }
+    float high = largest_of(tops);
+    float low = -largest_of(bottoms);
+    float threshold = -kInfinity;
+    for (int halving = 0; halving < kHalvings; ++halving) {
+      const float middle = 0.5f * low + 0.5f * high;
+      Words above{};
+      for (int64_t i = 0; i < count; i += kLanes) above -= load(sample + i) > middle;
+      if (sum_of(to_floats(above)) < static_cast<float>(rank)) {
+        high = middle;
+      } else {
+        threshold = low = middle;
+      }
+    }
+    return threshold;
+  }
+
+  /// Returns the tile's open keys. Only their scores mean anything.
+  KVSTORE_INLINE uint64_t score_tile(int64_t first, HeadSketches own, HeadSketches next, float* scores,
+                                     Worker& worker) const {
+    const uint64_t open = open_.word(first);
+    if (open == 0) return 0;
+    sketches_->score(first, open, own, next, scores, worker.exact);
+    if (worker.passes.modifies()) {
+      KeyTile tile;
+      tile.set_range(first, static_cast<int>(lesser<int64_t>(kTile, limit_ - first)));
+      worker.passes.apply(tile, {0, queries_.rows}, scores);
+    }
+    return open;
+  }
+
+  KVSTORE_INLINE static uint64_t scores_above(const float* scores, float threshold) {
+    uint64_t above = 0;
+    KVSTORE_UNROLL
+    for (int t = 0; t < kTile; t += kLanes) above |= uint64_t{lanes_above(load(scores + t), splat(threshold))} << t;
+    return above;
+  }
+
+  /// Hides the keys that are not `open`.
+  static Vec best_of_lanes(uint64_t open, float* scores) {
+    for (uint64_t closed = ~open; closed != 0; closed &= closed - 1) scores[__builtin_ctzll(closed)] = -kInfinity;
+    Vec top = splat(-kInfinity);
+    for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
+    return top;
   }
 
   /// One row's candidates in one tile.
@@ -189,43 +241,11 @@ class Scan {
   }
 
   static SoftmaxState mass_of(uint64_t open, float* scores) {
-    for (uint64_t closed = ~open; closed != 0; closed &= closed - 1) scores[__builtin_ctzll(closed)] = -kInfinity;
-    Vec top = splat(-kInfinity);
-    for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
-    const float max = largest_of(top);
+    const float max = largest_of(best_of_lanes(open, scores));
     if (max == -kInfinity) return {};
     Vec sum{};
     for (int t = 0; t < kTile; t += kLanes) sum += exponential(load(scores + t) - max);
     return {max, sum_of(sum)};
-  }
-
-  /// Scores every block that has an open key.
-  void scan_blocks(KeyRange chunk, Found* found, float* scratch, Lookahead& ahead) const {
-    const int channels = queries_.channels;
-    const int64_t block_size = params_.paging.block_size;
-    const float scale = params_.scoring.scale;
-    auto pacer = ahead.pace<4>(1.0f, static_cast<int>(kRunTokens / block_size) * queries_.rows * channels / kGroup);
-    for (int64_t first = chunk.begin; first < chunk.end; first += block_size) {
-      const KeyRange keys = chunk.overlap({first, first + block_size});
-      const int64_t count = open_.count(keys);
-      if (count == 0) continue;
-      const float* anchors = block_anchors(params_.summaries, stored_, keys, params_.importance, scratch);
-      for (int row = 0; row < queries_.rows; ++row) {
-        Vec sum{};
-        for (int c = 0; c < channels; c += kLanes) {
-          if (c % kGroup == 0) pacer.step();
-          const Vec query = load(queries_.row(row) + c) * (scale < 0.0f ? -1.0f : 1.0f);
-          Vec best = query * load(anchors + c);
-          for (int a = 1; a < params_.summaries.anchors; ++a)
-            best = larger(query * load(anchors + a * channels + c), best);
-          sum += best;
-        }
-        const float score = sum_of(sum) * magnitude(scale);
-        if (!(score > -kInfinity)) continue;
-        found[row].candidates.add({score, static_cast<int32_t>(params_.paging.block_of(first))});
-        if (params_.top_p != 0.0f) found[row].mass.merge({score, static_cast<float>(count)});
-      }
-    }
   }
 
   const SelectParams& params_;
@@ -236,55 +256,6 @@ class Scan {
   std::vector<float> thresholds_;
   std::optional<SketchScorer> sketches_;
 };
-
-/// Runs `scans` over `keys` and returns what they found, [spans, heads] for the `heads` from `first_head` on.
-///
-/// The scans take turns at each chunk. One block's summaries lie together, so memory is then read in long streams.
-inline std::vector<Found> run_scans(const std::vector<const Scan*>& scans, KeyRange keys, int first_head, int heads,
-                                    int threads) {
-  // A span is one task. Sums of mass would change with the cuts, so those must not depend on the thread count.
-  // Otherwise few are best, unless they are so long that a thread which finishes early would wait for long.
-  constexpr int64_t kLongestSpan = 32768;
-  const int64_t shared_spans = threads == 1 ? 1 : greater<int64_t>(2 * threads, keys.size() / kLongestSpan);
-  const int64_t most_spans = scans[0]->sums_mass() ? 32 : shared_spans;
-  const auto span_keys = round_up<int64_t>(ceil_div(keys.size(), most_spans), 4 * kRunTokens);
-  const int64_t spans = ceil_div(keys.size(), span_keys);
-  std::vector<Found> found(spans * heads);
-  parallel_for(spans, threads, [&](int64_t span) {
-    const int64_t begin = keys.begin + span * span_keys;
-    const int64_t end = lesser(begin + span_keys, keys.end);
-    const Buffer<float> scratch(scans[0]->scratch_size());
-    std::fill_n(scratch.data(), scans[0]->scratch_size(), 0.0f);
-    Lookahead ahead;
-    for (int64_t chunk = begin; chunk < end; chunk += kRunTokens) {
-      for (size_t index = 0; index < scans.size(); ++index) {
-        const int64_t next_chunk = index + 1 < scans.size() ? chunk : chunk + kRunTokens;
-        ahead.clear();
-        scans[(index + 1) % scans.size()]->list_summaries({next_chunk, lesser(next_chunk + kRunTokens, end)}, ahead);
-        ahead.seal();
-        scans[index]->scan(chunk, &found[span * heads + scans[index]->first_head() - first_head], scratch.data(),
-                           ahead);
-        ahead.finish();
-      }
-    }
-  });
-  return found;
-}
-
-inline void anchors(const AnchorParams& params) {
-  const int channels = params.k_pool.layout.padded_channels();
-  const int64_t block_size = params.paging.block_size;
-  parallel_for(params.k_pool.heads, thread_count(), [&](int64_t head) {
-    const StoredHead stored{params.k_pool, params.paging, 0, static_cast<int>(head)};
-    const Buffer<float> scratch(params.summaries.anchors * channels);
-    for (int64_t block = 0; block < params.anchors.size[0]; ++block) {
-      const KeyRange keys{block * block_size, lesser<int64_t>((block + 1) * block_size, params.paging.lengths(0))};
-      const float* found = block_anchors(params.summaries, stored, keys, params.importance, scratch.data());
-      for (int a = 0; a < params.summaries.anchors; ++a)
-        std::copy_n(found + a * channels, params.k_pool.channels, &params.anchors(block, a, head, 0));
-    }
-  });
-}
 
 }  // namespace
 }  // namespace kvstore::cpu

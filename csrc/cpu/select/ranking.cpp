@@ -28,6 +28,7 @@ void Candidates::move_to(int64_t capacity) {
 }
 
 Ranking::Ranking(const std::vector<const Candidates*>& parts) {
+  constexpr int64_t kMeanBucket = 8;  // fewer buckets make the histogram cheaper, and putting one in order dearer
   int64_t count = 0;
   float least = FLT_MAX;
   float most = -FLT_MAX;
@@ -39,7 +40,7 @@ Ranking::Ranking(const std::vector<const Candidates*>& parts) {
       most = greater(most, part->begin()[i].score);
     }
   }
-  const auto last = static_cast<int32_t>(lesser<int64_t>(count, UINT16_MAX));
+  const auto last = static_cast<int32_t>(lesser<int64_t>(count / kMeanBucket, UINT16_MAX));
   const float density = static_cast<float>(last) / (most - least);
   const Buffer<uint16_t> buckets(count);
   uint16_t* bucket = buckets.data();
@@ -59,24 +60,21 @@ Ranking::Ranking(const std::vector<const Candidates*>& parts) {
   }
 }
 
-void Ranking::sort_past(int64_t rank) {
-  constexpr int64_t kSortedAtOnce = 64;
-  constexpr int64_t kMostInserted = 32;  // larger buckets are worth a real sort
-  const auto better = [](Candidate a, Candidate b) {
-    return a.score > b.score || (a.score == b.score && a.item > b.item);
-  };
-  const int64_t begin = sorted_;
-  for (; sorted_ <= rank + kSortedAtOnce && next_bucket_ < bucket_ends_.size();
-       sorted_ = bucket_ends_[next_bucket_++]) {
-    const int64_t end = bucket_ends_[next_bucket_];
-    if (end - sorted_ > kMostInserted) std::sort(&candidates_[sorted_], candidates_.data() + end, better);
+void Ranking::settle(int64_t rank) {
+  while (bucket_ends_[next_bucket_] <= rank) ++next_bucket_;
+  settled_ = bucket_ends_[next_bucket_];
+  std::sort(&candidates_[next_bucket_ == 0 ? 0 : bucket_ends_[next_bucket_ - 1]], candidates_.data() + settled_,
+            [](Candidate a, Candidate b) { return a.score > b.score || (a.score == b.score && a.item > b.item); });
+}
+
+void KeySet::add(std::span<const Candidate> keys) {
+  int64_t added = 0;
+  for (const Candidate key : keys) {
+    uint64_t& word = words_[key.item >> 6];
+    added += static_cast<int64_t>(~word >> (key.item & 63) & 1);
+    word |= uint64_t{1} << (key.item & 63);
   }
-  for (int64_t next = begin + 1; next < sorted_; ++next) {
-    const Candidate moved = candidates_[next];
-    int64_t at = next;
-    for (; at > begin && better(moved, candidates_[at - 1]); --at) candidates_[at] = candidates_[at - 1];
-    candidates_[at] = moved;
-  }
+  size_ += added;
 }
 
 void KeySet::add(KeyRange keys) {
@@ -101,10 +99,18 @@ int64_t KeySet::count_without(const KeySet& other, KeyRange keys) const {
 
 void KeySet::write(int32_t* out, int64_t width) const {
   int32_t* const end = out + width;
+  // A word rarely has more keys. Writing this many, whether or not they exist, spares a branch that is hard to predict.
+  constexpr int kWrittenBlindly = 4;
   for (size_t word = 0; word < words_.size(); ++word) {
-    for (uint64_t bits = words_[word]; bits != 0 && out < end; bits &= bits - 1) {
-      *out++ = static_cast<int32_t>(word * 64) + std::countr_zero(bits);
+    const auto first = static_cast<int32_t>(word * 64);
+    uint64_t bits = words_[word];
+    if (bits == 0) continue;
+    for (int i = 0; i < kWrittenBlindly && end - out > kWrittenBlindly; ++i) {
+      *out = first + std::countr_zero(bits | uint64_t{1} << 63);
+      out += bits != 0 ? 1 : 0;
+      bits &= bits - 1;
     }
+    for (; bits != 0 && out < end; bits &= bits - 1) *out++ = first + std::countr_zero(bits);
   }
   std::fill(out, end, -1);
 }

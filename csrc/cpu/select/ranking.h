@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/paging.h"
@@ -40,7 +41,8 @@ class Candidates {
   int64_t capacity_ = 0;
 };
 
-/// Candidates from the best down, later items first among equals. Only as many are put in order as are asked for.
+/// Candidates from the best down, later items first among equals. A histogram puts them in buckets, and
+/// only a bucket in which a rank is asked for is put in order. Ranks are asked for in rising order.
 class Ranking {
  public:
   /// No score is NaN.
@@ -49,18 +51,24 @@ class Ranking {
   int64_t size() const { return size_; }
 
   Candidate at(int64_t rank) {
-    if (rank >= sorted_) sort_past(rank);
+    if (rank >= settled_) settle(rank);
     return candidates_[rank];
   }
 
+  /// Those from rank `begin` to `end`, in any order. `begin` is 0, or the `end` of the call before.
+  std::span<const Candidate> between(int64_t begin, int64_t end) {
+    if (end > settled_) settle(end - 1);
+    return {&candidates_[begin], static_cast<size_t>(end - begin)};
+  }
+
  private:
-  void sort_past(int64_t rank);
+  void settle(int64_t rank);
 
   int64_t size_ = 0;
   Buffer<Candidate> candidates_;  // in buckets of falling scores
   std::vector<int32_t> bucket_ends_;
   size_t next_bucket_ = 0;
-  int64_t sorted_ = 0;
+  int64_t settled_ = 0;  // the end of the last bucket that was put in order
 };
 
 /// A set of one sequence's keys.
@@ -80,6 +88,7 @@ class KeySet {
     words_[key >> 6] |= uint64_t{1} << (key & 63);
   }
   void add(KeyRange keys);
+  void add(std::span<const Candidate> keys);
   void remove(int64_t key);
   /// How many of `keys` are in this set and not in `other`.
   int64_t count_without(const KeySet& other, KeyRange keys) const;

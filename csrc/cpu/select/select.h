@@ -4,7 +4,7 @@
 
 #include "cpu/attend/scored_tiles.h"
 #include "cpu/attend/softmax.h"
-#include "cpu/select/candidates.h"
+#include "cpu/select/scans.h"
 
 namespace kvstore::cpu {
 namespace {
@@ -152,10 +152,11 @@ class Choice {
     if (take_turns(found, list_ * heads_, params_.q.heads(), before, covered)) return;
     std::vector<const Scan*> scans;
     list_scans(scans);
+    const KeyRange heads{list_ * heads_, (list_ + 1) * heads_};
     do {
       taken_ = before;
       want(4 * wanted_ + 1);
-    } while (!take_turns(run_scans(scans, scanned_keys(), list_ * heads_, heads_, 1), 0, heads_, before, covered));
+    } while (!take_turns(run_scans(params_, sequence_.index, scans, scanned_keys(), heads, 1), 0, heads_, before, covered));
   }
 
   /// `found` is [spans, `pitch`], with this list's heads from `first` on. `before` is what was taken until now, and
@@ -175,7 +176,7 @@ class Choice {
       if (by_mass())
         missing[head] = params_.top_p * totals[head].sum - covered[head].sum * totals[head].weight_of(covered[head]);
     }
-    for (int64_t rank = 0;; ++rank) {
+    for (int64_t rank = by_mass() || by_blocks() ? 0 : take_whole_turns(rankings);; ++rank) {
       bool any = false;
       for (int head = 0; head < heads_; ++head) {
         if (taken_.size() >= budget_) return true;
@@ -197,6 +198,18 @@ class Choice {
         any = true;
       }
       if (!any) return true;
+    }
+  }
+
+  /// Takes many turns at once while they are sure to fit, which needs no order among them. Returns their number.
+  int64_t take_whole_turns(std::vector<Ranking>& rankings) {
+    constexpr int64_t kFewestTurns = 8;
+    const int64_t most = std::ranges::min_element(rankings, {}, &Ranking::size)->size();
+    for (int64_t done = 0;;) {
+      const int64_t turns = lesser((budget_ - taken_.size()) / heads_, most - done);
+      if (turns < kFewestTurns) return done;
+      for (Ranking& ranking : rankings) taken_.add(ranking.between(done, done + turns));
+      done += turns;
     }
   }
 
@@ -240,7 +253,7 @@ inline void choose_lists(const SelectParams& params, int64_t seq, int64_t token,
   std::vector<const Scan*> scans;
   for (const auto& choice : choices) choice->list_scans(scans);
   std::vector<Found> found;
-  if (!scans.empty()) found = run_scans(scans, choices[0]->scanned_keys(), 0, params.q.heads(), threads);
+  if (!scans.empty()) found = run_scans(params, seq, scans, choices[0]->scanned_keys(), {0, params.q.heads()}, threads);
   parallel_for(std::ssize(choices), threads, [&](int64_t list) { choices[list]->finish(found); });
 }
 

@@ -7,16 +7,36 @@
 namespace kvstore::cpu {
 namespace {
 
+/// Where the sketches of some neighbouring keys lie for KV head 0. Other heads' lie at a fixed distance from them.
+template <int kKeys>
+struct SketchPlaces {
+  const uint8_t* at[kKeys / kHeaderTokens];
+
+  /// A sketch that is not stored gets an address that is good for fetching.
+  void locate(const SelectParams& params, int64_t seq, int64_t first, int64_t limit) {
+    const StoredHead stored{params.k_pool, params.paging, seq, 0};
+    const KeyRange released = params.paging.released_keys(seq);
+    for (const uint8_t*& sketch : at) {
+      sketch = first < limit && !released.holds(first) ? params.summaries.of(stored, first) : params.summaries.bytes.data;
+      first += kHeaderTokens;
+    }
+  }
+};
+
+/// One head's sketches: those of a tile, and those of later tiles after them.
+struct HeadSketches {
+  const uint8_t* const* places;
+  int64_t offset;
+
+  KVSTORE_INLINE const uint8_t* operator[](int64_t index) const { return places[index] + offset; }
+  KVSTORE_INLINE HeadSketches from(int64_t index) const { return {places + index, offset}; }
+};
+
 class SketchScorer {
  public:
-  /// The lines for each step of the pacer: enough for a sketch, which takes fewer steps in wider vectors.
-  static constexpr int kPacedLines = kLanes == 16 ? 4 : 3;
-  using Fetcher = Pacer<kPacedLines>;
-
   /// Only keys before `limit` are looked at.
-  SketchScorer(const Queries& queries, const Summaries& summaries, int64_t limit)
+  SketchScorer(const Queries& queries, int64_t limit)
       : queries_(queries),
-        summaries_(summaries),
         stored_(queries.stored(queries.params.k_pool)),
         layout_{queries.channels},
         rows_(queries.rows),
@@ -32,40 +52,33 @@ class SketchScorer {
     }
   }
 
-  /// Fills `scores` [rows, kTile] for the keys from `first`, a multiple of kTile, on. Passes over a sketch
-  /// with no key among the bits of `wanted`. `exact` is one thread's, and made here if keys have no sketch.
-  void score(int64_t first, uint64_t wanted, float* scores, Fetcher& pacer, std::optional<Scorer>& exact) const {
+  /// Fills `scores` [rows, kTile] for the keys from `first`, a multiple of kTile, on, and fetches the `next` tile's
+  /// sketches. Passes over a sketch with no key among the bits of `wanted`. `exact` is one thread's, and made here if
+  /// keys have no sketch.
+  KVSTORE_INLINE void score(int64_t first, uint64_t wanted, HeadSketches own, HeadSketches next, float* scores,
+                            std::unique_ptr<Scorer>& exact) const {
     if constexpr (kScoresPairs) {
-      if (first + kTile <= limit_ && static_cast<uint32_t>(wanted) != 0 && wanted >> kHeaderTokens != 0) {
-        const Sketches<2> pair = {summaries_.of(stored_, first), summaries_.of(stored_, first + kHeaderTokens)};
-        if (read_as<int32_t>(pair[0]) == kHeaderTokens && read_as<int32_t>(pair[1]) == kHeaderTokens)
-          return score_sketches(pair, scores, pacer);
+      if (first + kTile <= limit_ && static_cast<uint32_t>(wanted) != 0 && wanted >> kHeaderTokens != 0 &&
+          read_as<int32_t>(own[0]) == kHeaderTokens && read_as<int32_t>(own[1]) == kHeaderTokens) {
+        return score_sketches<2>(own, next, scores);
       }
     }
-    for (int64_t key = first; key < lesser(first + kTile, limit_); key += kHeaderTokens) {
-      if (static_cast<uint32_t>(wanted >> (key - first)) == 0) continue;
-      const auto count = static_cast<int>(lesser<int64_t>(kHeaderTokens, limit_ - key));
-      const uint8_t* sketch = summaries_.of(stored_, key);
-      if (count < kHeaderTokens || read_as<int32_t>(sketch) != count) {
-        score_exactly(key, count, scores + key - first, exact);
+    for (int half = 0; half < kTile / kHeaderTokens; ++half) {
+      const int64_t at = int64_t{half} * kHeaderTokens;
+      const auto count = static_cast<int>(lesser<int64_t>(kHeaderTokens, limit_ - first - at));
+      if (count <= 0 || static_cast<uint32_t>(wanted >> at) == 0) continue;
+      if (count < kHeaderTokens || read_as<int32_t>(own[half]) != count) {
+        score_exactly(first + at, count, scores + at, exact);
       } else {
-        score_sketches<1>({sketch}, scores + key - first, pacer);
+        score_sketches<1>(own.from(half), next.from(half), scores + at);
       }
     }
-  }
-
-  /// How many times `score` steps its pacer for one tile.
-  int pacer_steps() const {
-    return kTile / kHeaderTokens * ceil_div(rows_, 4) *
-           (2 + greater(kHeaderTokens / kVectorBytes, 1) * ceil_div(table_bytes() / 2, 4 * kStride));
   }
 
  private:
   /// A tile's two sketches then share the loads of queries and tables, and hide each other's latency.
   static constexpr bool kScoresPairs = kLanes == 16;
   static_assert(kTile == 2 * kHeaderTokens);
-  template <size_t kCount>
-  using Sketches = std::array<const uint8_t*, kCount>;
 
   static constexpr int kVectorBytes = sizeof(Words);
   /// A vector of signs is half a column, one, or two.
@@ -110,8 +123,8 @@ class SketchScorer {
   }
 
   __attribute__((noinline)) void score_exactly(int64_t key, int count, float* scores,
-                                               std::optional<Scorer>& exact) const {
-    if (!exact) exact.emplace(queries_, false);
+                                               std::unique_ptr<Scorer>& exact) const {
+    if (!exact) exact = std::make_unique<Scorer>(queries_, false);
     KeyTile tile;
     TileRows stored;
     Lookahead ahead;
@@ -125,24 +138,29 @@ class SketchScorer {
   }
 
   template <size_t kCount>
-  KVSTORE_INLINE void score_sketches(Sketches<kCount> sketches, float* scores, Fetcher& pacer) const {
+  KVSTORE_INLINE void score_sketches(HeadSketches own, HeadSketches next, float* scores) const {
     for_row_blocks<4>(0, rows_,
-                      [&](auto rows, int row) { score_rows<rows.value>(sketches, row, scores + row * kTile, pacer); });
+                      [&](auto rows, int row) { score_rows<rows.value, kCount>(own, next, row, scores + row * kTile); });
   }
 
   template <int kRows, size_t kCount>
-  void score_rows(Sketches<kCount> sketches, int row, float* __restrict__ scores, Fetcher& shared_pacer) const {
+  __attribute__((noinline)) void score_rows(HeadSketches own, HeadSketches next, int row,
+                                            float* __restrict__ scores) const {
     constexpr int kKeys = lesser(kVectorBytes, kHeaderTokens);
     constexpr int kSums = kCount * kRows;  // by sketch, then by row
     const int64_t half = table_bytes() / 2;
     const int64_t signs = layout_.signs();
     const uint8_t* tables = &tables_[row * 2 * half];
-    Fetcher pacer = shared_pacer;
-    const auto step_pacer = [&]() __attribute__((always_inline)) {
+    const uint8_t* sketches[kCount];
+    const uint8_t* coming[kCount];
+    for (size_t s = 0; s < kCount; ++s) sketches[s] = own[s], coming[s] = next[s];
+    // Centres are half as large as signs, so the loop over the signs fetches half as much again as it reads.
+    const auto fetch = [&](auto lines) __attribute__((always_inline)) {
       KVSTORE_UNROLL
-      for (size_t s = 0; s < kCount; ++s) pacer.step();
+      for (size_t i = 0; i < kCount * lines.value; ++i) __builtin_prefetch(coming[i % kCount] + i / kCount * kLineBytes, 0, 2);
+      for (const uint8_t*& sketch : coming) sketch += lines.value * kLineBytes;
     };
-    step_pacer();
+    fetch(Constant<2>{});
     const auto centres = multiply_centres<kRows, kCount>(&rotated_[int64_t{row} * layout_.channels], layout_.channels,
                                                          [&](size_t s) { return sketches[s] + kSummaryCountBytes; });
 
@@ -152,7 +170,7 @@ class SketchScorer {
       Halves whole[kSums] = {};
       Halves odd[kSums] = {};
       for (int64_t start = key; start < half; start += 4 * kStride) {
-        step_pacer();
+        if (key == 0) fetch(Constant<6 * kStride / kLineBytes>{});
         Halves bytes[kSums] = {};
         const auto add_signs = [&](int64_t at) __attribute__((always_inline)) {
           Words indices[kCount][2];
@@ -199,12 +217,9 @@ class SketchScorer {
         }
       }
     }
-    step_pacer();
-    shared_pacer = pacer;
   }
 
   const Queries& queries_;
-  const Summaries& summaries_;
   StoredHead stored_;
   SketchLayout layout_;
   int rows_;

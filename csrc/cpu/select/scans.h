@@ -1,0 +1,85 @@
+// Runs the scans of one token's heads side by side, on several threads.
+//
+// The scans take turns at each chunk. One block's summaries lie together, so memory is then read in long streams.
+#pragma once
+
+#include "cpu/select/candidates.h"
+
+namespace kvstore::cpu {
+namespace {
+
+using Scans = std::vector<const Scan*>;
+
+/// `found_by(scan)` has an entry for each of a scan's rows.
+template <class FoundBy>
+void scan_sketches(const SelectParams& params, int64_t seq, const Scans& scans, KeyRange keys, const FoundBy& found_by) {
+  std::vector<Scan::Worker> workers;
+  workers.reserve(scans.size());
+  for (const Scan* scan : scans) workers.emplace_back(*scan);
+  SketchPlaces<kRunTokens> own;
+  SketchPlaces<kRunTokens> next;
+  next.locate(params, seq, keys.begin, keys.end);
+  for (int64_t chunk = keys.begin; chunk < keys.end; chunk += kRunTokens) {
+    own = next;
+    next.locate(params, seq, chunk + kRunTokens, keys.end);
+    for (size_t index = 0; index < scans.size(); ++index) {
+      const Scan& scan = *scans[index];
+      const HeadSketches coming = index + 1 < scans.size() ? scans[index + 1]->of_head(own.at) : scans[0]->of_head(next.at);
+      scan.scan_keys(chunk, scan.of_head(own.at), coming, found_by(scan), workers[index]);
+    }
+  }
+}
+
+template <class FoundBy>
+void scan_anchors(const SelectParams& params, const Scans& scans, KeyRange keys, const FoundBy& found_by) {
+  const Buffer<float> scratch(params.summaries.anchors * params.k_pool.layout.padded_channels());
+  Lookahead ahead;
+  for (int64_t chunk = keys.begin; chunk < keys.end; chunk += kRunTokens) {
+    for (size_t index = 0; index < scans.size(); ++index) {
+      const int64_t next_chunk = index + 1 < scans.size() ? chunk : chunk + kRunTokens;
+      ahead.clear();
+      scans[(index + 1) % scans.size()]->list_anchors({next_chunk, lesser(next_chunk + kRunTokens, keys.end)}, ahead);
+      ahead.seal();
+      scans[index]->scan_blocks(chunk, found_by(*scans[index]), scratch.data(), ahead);
+      ahead.finish();
+    }
+  }
+}
+
+/// Runs `scans` over `keys` of a sequence and returns what they found, [spans, heads] for the query `heads`.
+inline std::vector<Found> run_scans(const SelectParams& params, int64_t seq, const Scans& scans, KeyRange keys,
+                                    KeyRange heads, int threads) {
+  // A span is one task. Sums of mass would change with the cuts, so those must not depend on the thread count.
+  // Otherwise few are best, unless they are so long that a thread which finishes early would wait for long.
+  constexpr int64_t kLongestSpan = 16384;
+  const int64_t shared_spans = threads == 1 ? 1 : greater<int64_t>(2 * threads, keys.size() / kLongestSpan);
+  const int64_t most_spans = scans[0]->sums_mass() ? 32 : shared_spans;
+  const auto span_keys = round_up<int64_t>(ceil_div(keys.size(), most_spans), 4 * kRunTokens);
+  const int64_t spans = ceil_div(keys.size(), span_keys);
+  std::vector<Found> found(spans * heads.size());
+  parallel_for(spans, threads, [&](int64_t span) {
+    const KeyRange own = keys.overlap({keys.begin + span * span_keys, keys.begin + (span + 1) * span_keys});
+    const auto found_by = [&](const Scan& scan) { return &found[span * heads.size() + scan.first_head() - heads.begin]; };
+    if (params.summaries.selector == Selector::kSketch) return scan_sketches(params, seq, scans, own, found_by);
+    scan_anchors(params, scans, own, found_by);
+  });
+  return found;
+}
+
+inline void anchors(const AnchorParams& params) {
+  const int channels = params.k_pool.layout.padded_channels();
+  const int64_t block_size = params.paging.block_size;
+  parallel_for(params.k_pool.heads, thread_count(), [&](int64_t head) {
+    const StoredHead stored{params.k_pool, params.paging, 0, static_cast<int>(head)};
+    const Buffer<float> scratch(params.summaries.anchors * channels);
+    for (int64_t block = 0; block < params.anchors.size[0]; ++block) {
+      const KeyRange keys{block * block_size, lesser<int64_t>((block + 1) * block_size, params.paging.lengths(0))};
+      const float* found = block_anchors(params.summaries, stored, keys, params.importance, scratch.data());
+      for (int a = 0; a < params.summaries.anchors; ++a)
+        std::copy_n(found + a * channels, params.k_pool.channels, &params.anchors(block, a, head, 0));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace kvstore::cpu
