@@ -22,14 +22,14 @@ inline bool is_amd() {
 #endif
 }
 
-template <int kLines>
-KVSTORE_INLINE void prefetch(const uint8_t* const* lines) {
+template <int kLines, class Address>
+KVSTORE_INLINE void prefetch(const Address& address_of) {
   if (kLanes == 16 && is_amd()) {
     KVSTORE_UNROLL
-    for (int line = 0; line < kLines; ++line) __builtin_prefetch(lines[line], 0, 3);
+    for (int line = 0; line < kLines; ++line) __builtin_prefetch(address_of(line), 0, 3);
   } else {
     KVSTORE_UNROLL
-    for (int line = 0; line < kLines; ++line) __builtin_prefetch(lines[line], 0, 2);
+    for (int line = 0; line < kLines; ++line) __builtin_prefetch(address_of(line), 0, 2);
   }
 }
 
@@ -48,7 +48,8 @@ struct Pacer {
   uint64_t at = 0;
 
   KVSTORE_INLINE void step() {
-    prefetch<kLines>(reloaded(lines + (at >> kPoint)));
+    const uint8_t* const* next = reloaded(lines + (at >> kPoint));
+    prefetch<kLines>([&](int line) { return next[line]; });
     at += pace;
   }
 };
@@ -124,7 +125,7 @@ class Lookahead {
   };
 
   KVSTORE_INLINE void ask_up_to(int end) {
-    for (int line = taken_; line < end; line += 4) prefetch<4>(&lines_[line]);
+    for (int line = taken_; line < end; line += 4) prefetch<4>([&](int i) { return lines_[line + i]; });
     taken_ = end;
   }
 

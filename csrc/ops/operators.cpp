@@ -340,7 +340,7 @@ std::span<const Operator, kOperatorCount> operators() {
       {"_decode",
        "(Tensor q, Tensor k, Tensor? v, Tensor(a!) k_pool, Tensor(b!)? v_pool, " + step +
            "str k_format, str v_format, int v_head_dim, float scale, " + released +
-           ", int window=0) -> (Tensor, Tensor)",
+           ", int window=0, Tensor(c!)? summaries=None, str selector='', int anchors=4) -> (Tensor, Tensor)",
        decode},
   }};
   return all;

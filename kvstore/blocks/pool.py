@@ -150,10 +150,12 @@ class Pool:
 
         Tensors are a model's, and want no gradient: [batch, heads, 1, dim] in, and [batch, 1, heads, dim] out.
         """
-        geometry, (k_pool, v_pool, _) = self.geometry, self.storage[layer]
+        geometry, (k_pool, v_pool, summaries) = self.geometry, self.storage[layer]
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
-        window = () if step.window is None else (step.released_blocks, step.sink_blocks, step.window)
-        return _DECODE(q, k, v, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, scale, *window)[0]
+        more: tuple[Any, ...] = () if step.window is None else (step.released_blocks, step.sink_blocks, step.window)
+        if summaries is not None:
+            more = *(more or (None, 0, 0)), summaries, geometry.selector, geometry.anchors
+        return _DECODE(q, k, v, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, scale, *more)[0]
 
     def read(self, layer: int, step: Step, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the float32 keys and values of the step's first sequence."""

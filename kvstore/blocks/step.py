@@ -40,7 +40,9 @@ class Span(NamedTuple):
     dense_from: int = LONGEST_SEQUENCE  # the position at which sparse prefill ends
 
     @classmethod
-    def at_end(cls, sequence: Sequence, tokens: int, decode: bool = False, dense_from: int = LONGEST_SEQUENCE) -> "Span":
+    def at_end(
+        cls, sequence: Sequence, tokens: int, decode: bool = False, dense_from: int = LONGEST_SEQUENCE
+    ) -> "Span":
         return cls(sequence, sequence.version, sequence.length, tokens, decode, dense_from)
 
     @property

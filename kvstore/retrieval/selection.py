@@ -72,7 +72,7 @@ class Retrieval:
         step.notes["sparse"] = sparse
         if sparse.prefill_mass is not None:
             prefill.mark_prompts(step)
-        if not (any(flags) or step.static):
+        if not (any(flags) or (step.static and share_of(sparse) < 1)):
             return step
         listed = [span._replace(tokens=span.tokens * flag) for span, flag in zip(step.spans, flags, strict=True)]
         by_token = np.zeros(step.shape.tokens, np.int32)

@@ -98,6 +98,20 @@ def test_a_static_step_compiles_once(default_backend):
         assert_same(compiled(ours.cache, step, *inputs)[:used], expected)
 
 
+@compiling_at_most(1)
+def test_sparse_prefill_compiles_once_on_a_static_step(default_backend):
+    compiled, sparse = torch.compile(two_layers, fullgraph=True, dynamic=False), small_sparse(prefill_mass=0.5)
+    ours, twin = (Batch(default_backend, [0, 0], layers=2, max_tokens=2048, sparse=sparse) for _ in range(2))
+    step = ours.cache.static_step(2, 257, 1536)
+    for _ in range(5):
+        inputs = ours.queries(257), *ours.tokens(257)
+        ours.cache.extend(ours.seqs, [256, 1], out=step)
+        expected = two_layers(twin.cache, twin.cache.extend(twin.seqs, [256, 1]), *inputs)
+        assert_same(compiled(ours.cache, step, *inputs), expected)
+    read, dense = ours.cache.read_counts()
+    assert (read, dense) == twin.cache.read_counts() and read < 0.9 * dense
+
+
 def test_every_option_compiles(default_backend):
     batch, counts = Batch(default_backend, [100, 40], "q8_0"), [1, 5]
     step, q, options = batch.cache.view(batch.seqs, counts), batch.queries(6), RandomOptions(batch, counts).draw(NAMES)

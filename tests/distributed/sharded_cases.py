@@ -137,6 +137,10 @@ def windows(group):
 
 
 def retrieval_by_heads(group, directory):
+    prompts = twins(group, "heads", [1024], "q8_0", sparse=kvstore.Sparse(prefill_mass=0.5, dense_layers=0))
+    q = torch.randn(100, prompts[0].heads, prompts[0].head_dim, generator=torch.Generator().manual_seed(2))
+    assert_same(*(batch.attend(0, q) for batch in prompts))
+    assert (prompts[0].cache.select(0, prompts[0].cache.view([0], [100]), q)[-1] < 0).any()
     for settings in ({}, {"selector": "minmax", "preselect": 1, "reuse_tokens": 4, "granularity": "q_head"}):
         results = []
         for batch in twins(group, "heads", [700, 30], "rot4", sparse=kvstore.Sparse(200, **FIXED, **settings)):
@@ -264,6 +268,7 @@ def wrong_calls(group, shard):
                 (name, {"sparse": kvstore.Sparse(**{name: 2})})
                 for name in ("reuse_tokens", "reuse_layers", "preselect")
             ),
+            ("prefill_mass", {"sparse": kvstore.Sparse(prefill_mass=0.9)}),
             ("important", {"sparse": kvstore.Sparse(selector="important")}),
         ],
     }

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import kvstore
 from tests.support.accuracy import assert_attention, assert_same
 from tests.support.batch import Batch
 from tests.support.op_calls import ops
@@ -43,3 +44,13 @@ def test_the_fused_decode_is_update_and_attend(backend, kv_dtype, options):
     as_in_a_model = (None if x is None else x[:, :, None] for x in (q, k, v))
     assert_same(cache.pool.decode(0, cache.extend(batch.seqs, [1] * 3), *as_in_a_model, 0.2)[:, 0], expected)
     assert_same(cache.get(0, batch.seqs[1]), cache.get(0, twins[1]))
+
+
+def test_the_fused_decode_keeps_summaries_up_to_date(backend):
+    batch = Batch(backend, [31], sparse=kvstore.Sparse(selector="mean"))
+    cache, (k, v) = batch.cache, batch.tokens(1)
+    cache.update(0, cache.extend([twin := cache.fork(batch.seqs[0])], [1]), k, v)
+    cache.pool.decode(0, cache.extend(batch.seqs, [1]), *(x[:, :, None] for x in (batch.queries(1), k, v)), 0.2)
+    blocks = cache.view([batch.seqs[0], twin], [0, 0]).block_table[:, 0].tolist()
+    assert blocks[0] != blocks[1]
+    assert_same(*cache.storage(0).summaries[blocks])

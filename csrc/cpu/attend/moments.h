@@ -26,7 +26,8 @@ class Moments {
   /// Over all KV heads.
   int64_t panel_count() const { return tiles_.size() > 0 ? panels_.size() * params_.k_pool.heads : 0; }
 
-  /// For each panel of `panels`, fills `out(panel)` [rows, kTile] with q.mean + q^2.variance / 2 for the scaled queries.
+  /// For each panel of `panels`, fills `out(panel)` [rows, kTile] with q.mean + q^2.variance / 2 for the scaled
+  /// queries.
   template <class Out>
   void estimate(const Queries& queries, KeyRange panels, const Out& out) const {
     const int depth = 2 * channels_;

@@ -59,8 +59,8 @@ class PairScorer {
 
   /// Fills `scores` with those of `rows` for the loaded tile, and fetches the next one up to `share`.
   void score(KeyRange rows, float* scores, Lookahead& ahead, float share) const {
-    multiply_pairs<false>({&queries_[rows.begin * words_], words_}, {columns_.data(), kTile}, {0, rows.size()}, kTile, words_,
-                          factor_, scores, kTile, ahead, share);
+    multiply_pairs<false>({&queries_[rows.begin * words_], words_}, {columns_.data(), kTile}, {0, rows.size()}, kTile,
+                          words_, factor_, scores, kTile, ahead, share);
   }
 
  private:

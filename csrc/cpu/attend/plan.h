@@ -47,14 +47,14 @@ struct Task {
 struct Bundle {
   int64_t first;  // the others follow at intervals of its splits
   int tasks;
-  bool side_by_side;  // they are all the heads, and a slot holds them side by side as in flash-attn's caches
+  bool side_by_side;        // they are all the heads, and a slot holds them side by side as in flash-attn's caches
   KeyRange skippable = {};  // tiles of keys, in sparse prefill
 };
 
 struct Plan {
   std::vector<Task> tasks;
   std::vector<Bundle> bundles;
-  std::vector<int64_t> merges;  // the first task of each set to be merged
+  std::vector<int64_t> merges;      // the first task of each set to be merged
   std::vector<KeyRange> skippable;  // for each sequence, the span of its bundles' own
   int64_t partial_rows = 0;
   int64_t keys_read = 0;  // times query rows, as a measure of the work

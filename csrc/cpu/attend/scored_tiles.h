@@ -101,7 +101,8 @@ class ScoredTiles {
   float* scores(int64_t row) const { return &scores_[(row - origin_) * kTile]; }
   /// How much of the next tile is due once `done` of the work on this band is.
   float share_by(float done) const {
-    return (static_cast<float>(band_.begin) + done * static_cast<float>(band_.size())) / static_cast<float>(queries_.rows);
+    return (static_cast<float>(band_.begin) + done * static_cast<float>(band_.size())) /
+           static_cast<float>(queries_.rows);
   }
   const Passes& passes() const { return passes_; }
 

@@ -39,10 +39,7 @@ __attribute__((noinline)) void dot_rows(const float* queries, int channels, cons
 class Scorer {
  public:
   Scorer(const Queries& queries, bool precise)
-      : queries_(queries),
-        pool_(queries.params.k_pool),
-        rows_(queries.rows),
-        channels_(queries.channels) {
+      : queries_(queries), pool_(queries.params.k_pool), rows_(queries.rows), channels_(queries.channels) {
     const QueryParams& params = queries.params;
 #ifdef KVSTORE_BF16_DOT
     if (!precise && PairScorer::suits(params, rows_)) {

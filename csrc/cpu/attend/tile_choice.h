@@ -110,7 +110,8 @@ class TileChoice {
     for (int64_t panel = panels_.begin; panel < panels_.end && passes.modifies(); ++panel) {
       KeyTile middles{kTile, false, {}};
       for (int t = 0; t < kTile; ++t)
-        middles.keys[t] = static_cast<int32_t>(clamped(panel * kTile + t, tiles_.begin, tiles_.end - 1) * kTile + kTile / 2);
+        middles.keys[t] =
+            static_cast<int32_t>(clamped(panel * kTile + t, tiles_.begin, tiles_.end - 1) * kTile + kTile / 2);
       passes.apply(middles, {0, queries.rows}, of_panel(panel));
     }
   }

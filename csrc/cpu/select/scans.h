@@ -12,7 +12,8 @@ using Scans = std::vector<const Scan*>;
 
 /// `found_by(scan)` has an entry for each of a scan's rows.
 template <class FoundBy>
-void scan_sketches(const SelectParams& params, int64_t seq, const Scans& scans, KeyRange keys, const FoundBy& found_by) {
+void scan_sketches(const SelectParams& params, int64_t seq, const Scans& scans, KeyRange keys,
+                   const FoundBy& found_by) {
   std::vector<Scan::Worker> workers;
   workers.reserve(scans.size());
   for (const Scan* scan : scans) workers.emplace_back(*scan);
@@ -24,7 +25,8 @@ void scan_sketches(const SelectParams& params, int64_t seq, const Scans& scans, 
     next.locate(params, seq, chunk + kRunTokens, keys.end);
     for (size_t index = 0; index < scans.size(); ++index) {
       const Scan& scan = *scans[index];
-      const HeadSketches coming = index + 1 < scans.size() ? scans[index + 1]->of_head(own.at) : scans[0]->of_head(next.at);
+      const HeadSketches coming =
+          index + 1 < scans.size() ? scans[index + 1]->of_head(own.at) : scans[0]->of_head(next.at);
       scan.scan_keys(chunk, scan.of_head(own.at), coming, found_by(scan), workers[index]);
     }
   }
@@ -59,7 +61,9 @@ inline std::vector<Found> run_scans(const SelectParams& params, int64_t seq, con
   std::vector<Found> found(spans * heads.size());
   parallel_for(spans, threads, [&](int64_t span) {
     const KeyRange own = keys.overlap({keys.begin + span * span_keys, keys.begin + (span + 1) * span_keys});
-    const auto found_by = [&](const Scan& scan) { return &found[span * heads.size() + scan.first_head() - heads.begin]; };
+    const auto found_by = [&](const Scan& scan) {
+      return &found[span * heads.size() + scan.first_head() - heads.begin];
+    };
     if (params.summaries.selector == Selector::kSketch) return scan_sketches(params, seq, scans, own, found_by);
     scan_anchors(params, scans, own, found_by);
   });

@@ -156,7 +156,8 @@ class Choice {
     do {
       taken_ = before;
       want(4 * wanted_ + 1);
-    } while (!take_turns(run_scans(params_, sequence_.index, scans, scanned_keys(), heads, 1), 0, heads_, before, covered));
+    } while (
+        !take_turns(run_scans(params_, sequence_.index, scans, scanned_keys(), heads, 1), 0, heads_, before, covered));
   }
 
   /// `found` is [spans, `pitch`], with this list's heads from `first` on. `before` is what was taken until now, and
@@ -223,7 +224,8 @@ class Choice {
       OnlineSoftmax softmax(queries.rows);
       ScoredTiles tiles(queries, {{}, keys.data(), 1, {0, taken_.size()}}, {});
       tiles.for_each([&] {
-        for (int64_t row = tiles.band().begin; row < tiles.band().end; ++row) softmax.fold(row, tiles.scores(row), nullptr, 0);
+        for (int64_t row = tiles.band().begin; row < tiles.band().end; ++row)
+          softmax.fold(row, tiles.scores(row), nullptr, 0);
       });
       for (int row = 0; row < queries.rows; ++row) states.push_back(softmax.state(row));
     }

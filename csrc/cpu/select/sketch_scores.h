@@ -17,7 +17,8 @@ struct SketchPlaces {
     const StoredHead stored{params.k_pool, params.paging, seq, 0};
     const KeyRange released = params.paging.released_keys(seq);
     for (const uint8_t*& sketch : at) {
-      sketch = first < limit && !released.holds(first) ? params.summaries.of(stored, first) : params.summaries.bytes.data;
+      sketch =
+          first < limit && !released.holds(first) ? params.summaries.of(stored, first) : params.summaries.bytes.data;
       first += kHeaderTokens;
     }
   }
@@ -139,8 +140,8 @@ class SketchScorer {
 
   template <size_t kCount>
   KVSTORE_INLINE void score_sketches(HeadSketches own, HeadSketches next, float* scores) const {
-    for_row_blocks<4>(0, rows_,
-                      [&](auto rows, int row) { score_rows<rows.value, kCount>(own, next, row, scores + row * kTile); });
+    for_row_blocks<4>(
+        0, rows_, [&](auto rows, int row) { score_rows<rows.value, kCount>(own, next, row, scores + row * kTile); });
   }
 
   template <int kRows, size_t kCount>
@@ -156,8 +157,7 @@ class SketchScorer {
     for (size_t s = 0; s < kCount; ++s) sketches[s] = own[s], coming[s] = next[s];
     // Centres are half as large as signs, so the loop over the signs fetches half as much again as it reads.
     const auto fetch = [&](auto lines) __attribute__((always_inline)) {
-      KVSTORE_UNROLL
-      for (size_t i = 0; i < kCount * lines.value; ++i) __builtin_prefetch(coming[i % kCount] + i / kCount * kLineBytes, 0, 2);
+      prefetch<kCount * lines.value>([&](int i) { return coming[i % kCount] + i / kCount * kLineBytes; });
       for (const uint8_t*& sketch : coming) sketch += lines.value * kLineBytes;
     };
     fetch(Constant<2>{});

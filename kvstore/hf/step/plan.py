@@ -18,7 +18,7 @@ from kvstore.hf.storage.batch import Batch, Unread
 from kvstore.hf.storage.store import PAD, Row
 from kvstore.interrupts import uninterrupted
 from kvstore.native.operators import mark_dynamic
-from kvstore.retrieval.settings import QUESTION_TOKENS, Sparse
+from kvstore.retrieval.settings import QUESTION_TOKENS, Sparse, uses_importance
 
 _FEWEST_STATIC_COLUMNS = 64  # a static step's table doubles from here, so that a CUDA graph is seldom recorded again
 _MOST_STATIC_STEPS = 256
@@ -105,7 +105,10 @@ class Plan:
 
     def _is_plain(self, index: int, step: Step) -> bool:
         group, cache = self.pools.groups[index], self.caches[index]
-        simple = group.spec.rule and not (group.streaming or cache.sparse or cache.sequences.has_holes)
+        is_dense = (
+            step.sparse_sequences is None and step.prefill_ends is None and not uses_importance(self.sparse[index])
+        )
+        simple = group.spec.rule and is_dense and not (group.streaming or cache.sequences.has_holes)
         masked = "shown" in self.tensors or step.query_first_keys is not None
         return bool(self.decodes and simple and not (masked or self.pools.options.offload or torch.is_grad_enabled()))
 

@@ -18,9 +18,9 @@ from tests.support.backends import Backend
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 BUILD = ROOT / "build" / "emulated"
-X86_VARIANTS = ("avx2", "avx512", "avx512_vnni", "avx512_bf16")
-# Each SIMDe runner takes minutes to build, so of the AVX-512 back end `make test` has only the fullest variant.
-SLOW = ("simde-avx512", "simde-avx512_vnni")
+X86_VARIANTS = ("avx2", "avx512", "avx512_vnni", "avx512_bf16", "avx512_amx")
+# Each SIMDe runner takes minutes to build, so of the AVX-512 back end `make test` has only one variant.
+SLOW = ("simde-avx512", "simde-avx512_vnni", "simde-avx512_amx")
 
 
 def require(*programs):

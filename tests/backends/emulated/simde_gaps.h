@@ -10,6 +10,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 namespace simde_gaps {
 
@@ -62,7 +63,52 @@ inline __m512bh cvtne2ps_pbh(__m512 high, __m512 low) {
   });
 }
 
+struct Matrix {
+  int rows = 0;
+  std::array<std::array<uint32_t, 16>, 16> words = {};
+};
+inline thread_local std::array<Matrix, 8> matrices;
+
 }  // namespace simde_gaps
+
+// What simd/amx.h has in assembly. Using a register without a shape faults, as it does on the CPU.
+template <class Shapes>
+void shape_matrices(const Shapes& shapes) {
+  for (size_t i = 0; i < 8; ++i) simde_gaps::matrices[i] = {shapes.rows[i]};
+}
+inline void release_matrices() { simde_gaps::matrices = {}; }
+
+template <int kMatrix>
+void clear_matrix() {
+  simde_gaps::matrices[kMatrix].words = {};
+}
+
+template <int kMatrix>
+void load_matrix(const void* at, int64_t row_bytes) {
+  auto& [rows, words] = simde_gaps::matrices[kMatrix];
+  for (int row = 0; row < rows; ++row) std::memcpy(&words[row], static_cast<const char*>(at) + row * row_bytes, 64);
+}
+
+template <int kMatrix>
+void store_matrix(void* at, int64_t row_bytes) {
+  const auto& [rows, words] = simde_gaps::matrices[kMatrix];
+  for (int row = 0; row < rows; ++row) std::memcpy(static_cast<char*>(at) + row * row_bytes, &words[row], 64);
+}
+
+template <int kSum, int kA, int kB>
+void add_matrix_product() {
+  auto& all = simde_gaps::matrices;
+  if (all[kSum].rows != all[kA].rows || all[kB].rows != 16) __builtin_trap();
+  const auto half = [](uint32_t word, int high) { return std::bit_cast<float>(word >> (16 * high) << 16); };
+  for (int row = 0; row < all[kSum].rows; ++row) {
+    for (int column = 0; column < 16; ++column) {
+      auto sum = std::bit_cast<float>(all[kSum].words[row][column]);
+      for (int i = 0; i < 32; ++i)
+        sum += half(all[kA].words[row][i / 2], i % 2) * half(all[kB].words[i / 2][column], i % 2);
+      all[kSum].words[row][column] = std::bit_cast<uint32_t>(sum);
+    }
+  }
+}
 
 // Newer versions of SIMDe have some of these.
 #ifndef _mm512_cvtepu8_epi16
