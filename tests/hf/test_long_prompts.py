@@ -93,6 +93,15 @@ def test_generate_cuts_at_tiles_after_left_padding(model, expected, short_passes
     assert_close(run(model, padded, attention_mask=(padded != 0).long()).logits, expected.logits)
 
 
+@torch.no_grad()
+def test_a_call_in_passes_is_one_prompt_even_if_the_last_has_one_token(monkeypatch):
+    monkeypatch.setattr(inputs, "MOST_PASS_SLOTS", 256)
+    model, ids = patched("llama", sparse=Sparse(400, dense_layers=0, prefill_mass=0.6)), tokens(1, 1281)
+    whole, counts = model(ids).logits[:, -1:], count_tokens(model)
+    assert_close(model(ids, logits_to_keep=1).logits, whole)
+    assert counts == [256] * 5 + [1]
+
+
 def test_each_row_of_a_batch_has_its_own_tiles(model, expected):
     prompts = left_padded([1537, 1500])
     prompts["input_ids"][1, -1500:] = PROMPT

@@ -80,11 +80,11 @@ def _call(resume: Callable[..., Any], wrapper: PagedForward, args: tuple[Any, ..
     argument = given if isinstance(given, EncoderDecoderCache) else as_argument(cache)
     inputs.update(cache=argument, use_cache=True)
 
-    def run_pass(part: Inputs, identity: Identity) -> Any:
+    def run_pass(part: Inputs, identity: Identity, prompt_end: int) -> Any:
         if isinstance(argument, EncoderDecoderCache):
             argument.is_updated = dict.fromkeys(range(len(cache.cross_layers)), batch.cross_slots > 0)
         forward = partial(resume, partial(wrapper.within_pass, batch), {"args": (), "kwargs": part})
-        return _plan(patch, batch, part, prefix).run(identity, forward, cache.paged_layers)
+        return _plan(patch, batch, part, prefix, prompt_end).run(identity, forward, cache.paged_layers)
 
     def run_passes() -> Any:
         undo.begin(batch, cache.recurrent_layers)
@@ -93,10 +93,12 @@ def _call(resume: Callable[..., Any], wrapper: PagedForward, args: tuple[Any, ..
         new = sliced(inputs, prefix, repeated, tokens_of(inputs, prefix).shape[1]) if repeated else inputs
         identity = _own_the_keys(patch, cache, new, prefix)
         cuts = cuts_of(patch, batch, new, prefix, ACTIVATED in identity.adapters)
+        if (prompt_end := batch.prompt_length) is None:  # a lone token decodes, and any other call is a prompt
+            prompt_end = batch.slots if cuts[-1] == 1 and batch.slots else batch.slots + cuts[-1]
         if len(cuts) == 2:
-            return run_pass(new, identity)
+            return run_pass(new, identity, prompt_end)
         with scaled_for(patch.model, _length_after(patch, batch, new, prefix) if identity.rotary_length else None):
-            outputs = [run_pass(sliced(new, prefix, *span), identity) for span in pairwise(cuts)]
+            outputs = [run_pass(sliced(new, prefix, *span), identity, prompt_end) for span in pairwise(cuts)]
         return joined(outputs, new.get("logits_to_keep", 0))
 
     with patch.runtime.lock, batch.store.pools.lock:
@@ -151,7 +153,7 @@ def _own_the_keys(patch: Patch, cache: PagedCache, inputs: Inputs, prefix: str) 
     return now
 
 
-def _plan(patch: Patch, batch: Batch, inputs: Inputs, prefix: str) -> Plan:
+def _plan(patch: Patch, batch: Batch, inputs: Inputs, prefix: str, prompt_end: int) -> Plan:
     """Check `inputs` against the cache, and describe their pass. A decode step's tensors are left on their device."""
     tokens = tokens_of(inputs, prefix)
     mask: Any = inputs.get(prefix + "attention_mask")
@@ -160,9 +162,6 @@ def _plan(patch: Patch, batch: Batch, inputs: Inputs, prefix: str) -> Plan:
         raise ValueError(f"the input has {rows} rows, but the cache has {len(batch.rows)}")
     if not batch.rows:
         batch.replace([batch.store.new_row() for _ in range(rows)])
-    prompt_end = batch.prompt_length
-    if prompt_end is None:
-        prompt_end = past if count == 1 and past else past + count
     decodes, is_flat = count == 1 and past >= max(prompt_end, 1), getattr(mask, "ndim", None) == 2
     if is_flat and (mask.shape[0] != rows or mask.shape[1] < past + count):
         raise ValueError(
