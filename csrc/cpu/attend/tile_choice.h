@@ -78,7 +78,8 @@ class TileChoice {
     std::sort(open.begin(), open.end());
     double room = (1.0 - mass) * rows_;
     for (const auto& [weight, place] : open) {
-      if ((room -= weight) <= 0.0) break;
+      room -= weight;
+      if (room <= 0.0) break;
       fates_[place] = kOpen;
     }
     return filter(kChosen);

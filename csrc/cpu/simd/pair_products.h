@@ -25,10 +25,11 @@ KVSTORE_INLINE void multiply_matrices(WordMatrix a, WordMatrix b, int depth, flo
       run(Constant<3>{}, c + kMatrixSide * c_stride + kMatrixSide);
     }
   };
-  for_sums([&](auto sum, float* at) {
-    if constexpr (kAccumulate) return load_matrix<sum.value>(at, 4 * c_stride);
-    clear_matrix<sum.value>();
-  });
+  if constexpr (kAccumulate) {
+    for_sums([&](auto sum, float* at) { load_matrix<sum.value>(at, 4 * c_stride); });
+  } else {
+    for_sums([&](auto sum, float* /*at*/) { clear_matrix<sum.value>(); });
+  }
   for (int step = 0; step < depth; step += kMatrixSide) {
     load_matrix<4>(a.at(0, step), 4 * a.stride);
     load_matrix<6>(b.at(step, 0), 4 * b.stride);
