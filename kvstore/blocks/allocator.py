@@ -21,6 +21,7 @@ class Allocator:
         self._counts = array("q")  # for each block that was ever handed out
         self._free = block_ids()  # taken from the end
         self._given_back = 0  # of `_free`, at its start: blocks whose pages the system has
+        self.spans_caches = False  # a block's users may be in several caches, so each must count its own blocks
 
     @property
     def used(self) -> int:

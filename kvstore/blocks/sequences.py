@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ..errors import LONGEST_SEQUENCE, CacheFullError, checked_bool, checked_int
 from ..native.formats import HEADER_TOKENS
 from .allocator import block_ids
@@ -35,10 +37,27 @@ class Sequences:
         self.block_size, self.allocator = pool.block_size, pool.allocator
         self.sink_blocks = self.blocks_for(sink_tokens)
         self.live: dict[int, Sequence] = {}
-        self.used = 0  # blocks
+        self._used = 0  # blocks, unless the allocator `spans_caches`
         self.changes = 0  # to any sequence
         self.has_holes = False  # some sequence has had a `hole_start`
         self.next_id = 0
+
+    @property
+    def used(self) -> int:
+        """How many blocks the sequences have."""
+        return self._used_after(Counter()) if self.allocator.spans_caches else self._used
+
+    def _used_after(self, leaving: Counter[int]) -> int:
+        """The same once blocks have lost these users, counted from the sequences' own tables."""
+        tables = b"".join(sequence.blocks.tobytes() for sequence in self.live.values())
+        users = np.bincount(np.frombuffer(tables, np.int32))
+        return int(np.count_nonzero(users)) - sum(int(users[block]) == lost for block, lost in leaving.items())
+
+    def needed_blocks(self, length: int) -> tuple[range, range]:
+        """The numbers of the blocks that a sequence of that length needs to go on: the sinks', and the latest."""
+        count = self.blocks_for(length)
+        behind = 0 if self.window is None else (length - self.reach + 1) // self.block_size
+        return range(min(self.sink_blocks, count)), range(max(behind, self.sink_blocks), count)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -78,19 +97,21 @@ class Sequences:
     def _require_room(self, count: int, leaving: Counter[int]) -> None:
         """`leaving` has the users that blocks are about to lose."""
         left = [block for block, lost in leaving.items() if lost == self.allocator.users(block)]
-        if self.max_blocks is not None and count > (free := self.max_blocks - self.used + len(left)):
-            raise CacheFullError(
-                f"{count} more blocks of {self.block_size} tokens are needed, but only {free} of the "
-                f"{self.max_blocks} that max_tokens allows are free"
-            )
+        if self.max_blocks is not None:
+            used = self._used_after(leaving) if self.allocator.spans_caches else self._used - len(left)
+            if count > (free := self.max_blocks - used):
+                raise CacheFullError(
+                    f"{count} more blocks of {self.block_size} tokens are needed, but only {free} of the "
+                    f"{self.max_blocks} that max_tokens allows are free"
+                )
         self.pool.reserve(self.allocator.used + count - sum(not self.allocator.pins(block) for block in left))
 
     def _take(self, count: int) -> tuple["array[int]", int]:
-        self.used += count
+        self._used += count
         return self.allocator.take(count)
 
     def _release(self, blocks: "array[int]") -> None:
-        self.used -= self.allocator.release(blocks)
+        self._used -= self.allocator.release(blocks)
 
     def _is_tail_pinned(self, sequence: Sequence) -> bool:
         """Whether appending would harm a pin. The sequence's own ends before the new tokens, so that one is safe."""
@@ -103,6 +124,11 @@ class Sequences:
             return 0
         behind = (sequence.length - self.reach + 1 - ROLLBACK_TOKENS) // self.block_size
         return max(behind - self.sink_blocks - sequence.released, 0)
+
+    def _expire(self, sequence: Sequence, blocks: int) -> None:
+        self._release(sequence.blocks[self.sink_blocks : self.sink_blocks + blocks])
+        del sequence.blocks[self.sink_blocks : self.sink_blocks + blocks]
+        sequence.released += blocks
 
     def extend(self, growth: Growth, check_only: bool = False, keep_all: bool = False) -> None:
         """Give each sequence that many more slots, which hold zeros and are its own. All or nothing.
@@ -136,9 +162,7 @@ class Sequences:
 
         for sequence, _, expired, _, _ in plan:
             if expired:
-                self._release(sequence.blocks[self.sink_blocks : self.sink_blocks + expired])
-                del sequence.blocks[self.sink_blocks : self.sink_blocks + expired]
-                sequence.released += expired
+                self._expire(sequence, expired)
         self._copy_blocks([(sequence, len(sequence.blocks) - 1) for sequence, _, _, copies, _ in plan if copies])
         used_before: list[int] = []
         for sequence, count, _, _, added in plan:
@@ -233,14 +257,19 @@ class Sequences:
         if parent.hole_start is not None and length > parent.hole_start:
             child.hole_start = parent.hole_start
         child.holds_first_key, child.retrieval = parent.holds_first_key, _retrieval_of(parent, length)
-        self.allocator.share(child.blocks)
+        self._used += self.allocator.share(child.blocks)
         self.note_change(parent)
         return child
+
+    def borrow(self, frozen: Sequence, length: int) -> Sequence:
+        """Fork a sequence that another cache of the pool froze."""
+        self.allocator.spans_caches = True
+        return self.fork(frozen, length)
 
     def share_start(self, empty: Sequence, parent: Sequence, tokens: int) -> None:
         """Give an empty sequence the blocks with the first `tokens` that `parent` has kept."""
         empty.blocks, empty.length = parent.blocks[: self.blocks_for(tokens)], tokens
-        self.allocator.share(empty.blocks)
+        self._used += self.allocator.share(empty.blocks)
 
     def truncate(self, sequence: Sequence, length: Any) -> None:
         length, columns, released = self._prefix(sequence, length)
@@ -271,10 +300,24 @@ class Sequences:
         self.allocator.unpin(fork.blocks)
         self.pool.trim()
 
+    def freeze(self, sequence: Sequence, length: int) -> Sequence:
+        """Return a pinned prefix, which serves to `fork` or `borrow` from until it is unpinned."""
+        prefix = self.fork(sequence, length)
+        self._expire(prefix, self._expired_blocks(prefix))
+        frozen = self.pin(prefix)
+        self.free(prefix)
+        frozen.stale_tail = length % self.block_size != 0
+        return frozen
+
+    def earliest(self, sequence: Sequence) -> int:
+        """The shortest prefix from which every longer one goes on as if the rest had never been read."""
+        gone = self.released_tokens(sequence)
+        return min(gone.stop + self.reach - 1, sequence.length) if gone else 0
+
     def revive(self, fork: Sequence) -> None:
         """Make a pinned fork the sequence that it was taken from, which has been freed."""
         self.live[fork.id] = replace(fork, blocks=fork.blocks[:], stale_tail=fork.length % self.block_size != 0)
-        self.used += self.allocator.share(fork.blocks)
+        self._used += self.allocator.share(fork.blocks)
 
 
 def _retrieval_of(sequence: Sequence, length: int) -> Any:
