@@ -45,7 +45,7 @@ def cpu_extension() -> CppExtension:
     extension = CppExtension(
         "kvstore._C",
         files("cpu/**/*.cpp", "ops/*.cpp", "bindings/cpu_library.cpp", "bindings/module.cpp"),
-        depends=files("core/*.h", "cpu/**/*.h", "ops/*.h", "bindings/*.h"),
+        depends=files("core/**/*.h", "cpu/**/*.h", "ops/*.h", "bindings/*.h"),
         include_dirs=[str(SOURCE.resolve()), pybind11.get_include()],
         extra_compile_args=CXX_FLAGS,
         extra_link_args=["-fopenmp"],
@@ -89,7 +89,7 @@ def cuda_extension() -> CUDAExtension:
     extension = CUDAExtension(
         "kvstore._cuda",
         files("cuda/**/*.cu", "cuda/*.cpp", "ops/*.cpp", "bindings/cuda_library.cpp"),
-        depends=files("core/*.h", "cuda/**/*.h", "ops/*.h", "bindings/*.h"),
+        depends=files("core/**/*.h", "cuda/**/*.h", "ops/*.h", "bindings/*.h"),
         include_dirs=[str(SOURCE.resolve())],
         extra_compile_args={"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS},
     )

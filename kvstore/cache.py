@@ -8,17 +8,17 @@ from typing import Any, Literal, overload
 import torch
 from typing_extensions import Unpack
 
+from .blocks.copies import CopiedSequences, sequences_on
 from .blocks.device import DevicePool
 from .blocks.disk import DiskPool
 from .blocks.geometry import Geometry
 from .blocks.host import HOST
 from .blocks.pool import Pool, Storage
-from .blocks.sequences import Growth, Sequences
-from .blocks.staging import upload
+from .blocks.sequences import Growth
 from .blocks.step import Span, Step, StepShape
 from .errors import checked_int, checked_range, checked_start
-from .files.container import FilePath, write_file
-from .files.sequence import export_sequence, import_sequence, read_sequence_file
+from .files.container import FilePath
+from .files.sequence import export_sequence, import_sequence, read_sequence_file, write_sequence_file
 from .native import backends
 from .native.formats import KVDtype
 from .options import AttendOptions, as_float32, moved, operator_arguments
@@ -33,7 +33,7 @@ class CacheStats:
     used_blocks: int
     free_blocks: int | None  # None without max_tokens
     block_bytes: int  # over all layers, with scales and summaries
-    used_bytes: int
+    used_bytes: int  # with the exact copies
     sequences: int
     tokens: int  # the sum of the sequences' lengths
 
@@ -60,14 +60,16 @@ class KVCache:
         sink_tokens: int = 0,
         sparse: Sparse | None = None,
         offload: str | os.PathLike[str] | None = None,
+        exact_tokens: int = 0,
     ) -> None:
         shape = Geometry.checked(num_layers, num_kv_heads, head_dim, v_head_dim, v_from_k, kv_dtype, block_size)
+        shape = shape.with_exact_tokens(exact_tokens)
         if sparse is not None and not isinstance(sparse, Sparse):
             raise TypeError(f"sparse is {sparse!r}, but must be None or a kvstore.Sparse")
         self.geometry = replace(shape, selector=selector_of(sparse), anchors=sparse.anchors) if sparse else shape
         self.num_layers, self.num_kv_heads, self.block_size = shape.num_layers, shape.num_kv_heads, shape.block_size
         self.head_dim, self.v_head_dim, self.v_from_k = shape.head_dim, shape.v_head_dim, shape.v_from_k
-        self.formats, self.sparse = shape.formats, sparse
+        self.formats, self.sparse, self.exact_tokens = shape.formats, sparse, shape.exact_tokens
         self.max_tokens = None if max_tokens is None else checked_int("max_tokens", max_tokens, 1, 2**35)
         self.window = None if window is None else checked_int("window", window, 1)
         self.sink_tokens = checked_int("sink_tokens", sink_tokens, 0)
@@ -82,7 +84,7 @@ class KVCache:
                 Pool(self.geometry) if offload in (None, "cpu") else DiskPool(self.geometry, offload, max_blocks)
             )
         self.pool.reserve(max_blocks or 0, exactly=True)
-        self.sequences = Sequences(self.pool, max_blocks, self.window, self.sink_tokens)
+        self.sequences = sequences_on(self.pool, max_blocks, self.window, self.sink_tokens)
         self.retrieval = Retrieval(sparse, self.pool) if sparse else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -112,16 +114,21 @@ class KVCache:
             used_blocks=used,
             free_blocks=None if sequences.max_blocks is None else sequences.max_blocks - used,
             block_bytes=self.pool.block_bytes,
-            used_bytes=used * self.pool.block_bytes,
+            used_bytes=sequences.used_bytes,
             sequences=len(sequences.live),
             tokens=sum(sequence.length for sequence in sequences.live.values()),
         )
 
-    def storage(self, layer: int) -> Storage:
-        """Return the tensors that the operators take. Ask again after `extend`, as a pool without a cap grows."""
-        if not self.pool.storage:
-            self.pool.reserve(1)
-        return self.pool.storage[self.geometry.checked_layer(layer)]
+    def storage(self, layer: int, *, exact: bool = False) -> Storage:
+        """Return the tensors that the operators take, or those of the `exact` copies.
+
+        Ask again after `extend`, as a pool without a cap grows.
+        """
+        if (pool := self.pool.copies if exact else self.pool) is None:
+            raise ValueError("exact=True needs a quantized cache that was made with exact_tokens")
+        if not pool.storage:
+            pool.reserve(1)
+        return pool.storage[self.geometry.checked_layer(layer)]
 
     def extend(
         self,
@@ -135,6 +142,7 @@ class KVCache:
         growth, flags = self.sequences.checked_step(seqs, counts, decode, writes=True)
         if out is not None:
             self._require_fit(out, growth)
+            self._require_same_copies(out, growth)
         self.sequences.extend(growth)
         if out is None:
             return self._plan(growth, flags, True).send(self.device)
@@ -151,13 +159,15 @@ class KVCache:
             raise ValueError("static_step needs a cache with max_tokens, so that the pool keeps its shape")
         columns = self.sequences.blocks_for(checked_int("max_length", max_length, 1))
         shape = StepShape(checked_int("batch", batch, 1), checked_int("tokens", tokens, 1), columns)
+        if isinstance(self.sequences, CopiedSequences):
+            self.sequences.reserve_copies(shape)
         return self._plan([], [], True, shape).send(self.device)
 
     def _plan(self, growth: Growth, decode: list[bool], writes: bool, static: StepShape | None = None) -> Step:
         self.pool.reserve(1)
         spans = [Span.at_end(sequence, count, flag) for (sequence, count), flag in zip(growth, decode, strict=True)]
         step = Step(self.sequences, spans, writes, static)
-        step.static = static is not None
+        step.static, step.notes["copy blocks"] = static is not None, self.pool.copies and self.pool.copies.blocks
         return self.retrieval.plan(step, self.retrieval.sparse) if self.retrieval else step
 
     def _require_fit(self, step: Any, growth: Growth) -> None:
@@ -171,6 +181,13 @@ class KVCache:
         ):
             if needed > room:
                 raise ValueError(f"this step needs {name} = {needed}, but out has room for {room}")
+
+    def _require_same_copies(self, step: Step, growth: Growth) -> None:
+        """A CUDA graph that was recorded with a static step holds the addresses of the copies, which have no cap."""
+        if self.pool.copies and self.device.type != "cpu":
+            self.sequences.extend(growth, check_only=True)
+            if self.pool.copies.blocks != step.notes["copy blocks"]:
+                raise ValueError("the pool of exact copies has grown: make a new static_step, and record again")
 
     def _inward(self, value: Any) -> Any:
         return value if self._caller_device == self.device else moved(value, self.device)
@@ -199,8 +216,8 @@ class KVCache:
         layer, sequence, (k, v) = self.geometry.checked_layer(layer), self.sequences.find(seq), self._inward((k, v))
         self.geometry.check_tokens(k, v, self.device, None)
         start = checked_start(start, len(k), sequence.length)
-        self.sequences.unshare(sequence, start, start + len(k))
-        self.pool.write(layer, self.view([seq], [len(k)], decode=[False]), k, v, upload([start], self.device))
+        self.pool.reserve(1)
+        self.sequences.overwrite(layer, sequence, start, k, v)
         if sequence.retrieval and len(k):
             sequence.retrieval.note_overwrite(layer, start)
 
@@ -319,7 +336,7 @@ class KVCache:
 
     def save(self, path: FilePath, seq: int) -> None:
         """Write a sequence to a file. If this fails or is killed, the previous file stays whole."""
-        write_file(path, self.export_sequence(seq), {})
+        write_sequence_file(path, self.export_sequence(seq))
 
     def load(self, path: FilePath) -> int:
         """Return a new sequence with a file's tokens. Block size, device, `sparse` and `offload` may have changed."""
@@ -360,6 +377,6 @@ def cache_beside(cache: KVCache, max_tokens: int | None) -> KVCache:
     """An empty cache that draws on the pool of `cache`, under a cap of its own. The two must take turns."""
     other = object.__new__(KVCache)
     max_blocks = max_tokens and cache.sequences.blocks_for(max_tokens)
-    sequences = Sequences(cache.pool, max_blocks, cache.window, cache.sink_tokens)
+    sequences = sequences_on(cache.pool, max_blocks, cache.window, cache.sink_tokens)
     vars(other).update(vars(cache), max_tokens=max_tokens, sequences=sequences)
     return other

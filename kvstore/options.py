@@ -77,7 +77,7 @@ class AttendOptions(TypedDict, total=False):
 
 
 # Arguments of the attend operator that have no bearing on a key's score.
-_NOT_SCORING = ("relative_values", "sink_logits", "visible", "precise", "query_first_keys")
+_NOT_SCORING = ("relative_values", "sink_logits", "visible", "precise", "query_first_keys", "exact_tokens")
 
 
 def alibi_slopes(heads: int, max_bias: float = 8.0) -> torch.Tensor:

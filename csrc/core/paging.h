@@ -1,7 +1,7 @@
 // From a sequence's key to its bytes in a pool.
 #pragma once
 
-#include "core/formats.h"
+#include "core/formats/dispatch.h"
 #include "core/views.h"
 
 namespace kvstore {
@@ -71,11 +71,13 @@ struct Pool {
   int64_t slot_bytes = 0;
   int64_t channel_bytes = 0;
 
+  KVSTORE_INLINE bool centred() const { return layout.header_bytes > 0; }
+
   KVSTORE_INLINE uint8_t* row(Slot slot, int64_t head) const {
     return data + slot.block * block_bytes + head * head_bytes + slot.index * slot_bytes;
   }
 
-  /// The f16 vector that a `rot4` key's row is added to. Key 0, an attention sink unlike the others, has its own.
+  /// The f16 vector that a centred key's row is added to. Key 0, an attention sink unlike the others, has its own.
   KVSTORE_INLINE uint8_t* centre(Slot slot, int64_t head, bool of_key_zero) const {
     uint8_t* header = row({slot.block, block_size}, head) + slot.index / kHeaderTokens * layout.header_bytes;
     return of_key_zero ? header + layout.header_bytes / 2 : header;

@@ -6,6 +6,12 @@
 
 namespace kvstore {
 
+/// Float copies of each sequence's first and latest tokens. The table lists the first block, then the latest ones.
+struct Copies {
+  Paging paging;
+  Pool k_pool, v_pool;
+};
+
 struct UpdateParams {
   Paging paging;
   Pool k_pool, v_pool;
@@ -14,6 +20,11 @@ struct UpdateParams {
   Ints<1> starts;  // [batch], optional: overwrite from these keys, instead of writing each sequence's last ones
   bool check_history = false;  // check every block id in use, not only those written
   CentreRule centres;
+  Copies copies;  // optional: checked with this call, and written by the one that follows
+
+  KVSTORE_INLINE UpdateParams of_copies() const {
+    return {copies.paging, copies.k_pool, v ? copies.v_pool : Pool{}, k, v, {}, starts, false, {}, {}};
+  }
 
   KVSTORE_INLINE KeyRange written_keys(int64_t seq) const {
     const int64_t begin = starts ? starts(seq) : paging.lengths(seq) - paging.new_tokens(seq);
@@ -54,17 +65,22 @@ struct PrefillRule {
   KVSTORE_INLINE bool applies(int64_t seq) const { return ends && ends(seq) > 0; }
 
   /// The tiles of keys that the whole tile of queries at `place` may skip: all its queries see them, and none has one
-  /// of them as its first key or among its sink and local tokens.
+  /// of them as its first key or among its sink, local and exact tokens.
   KVSTORE_INLINE KeyRange skippable_tiles(const Sequence& sequence, int64_t place) const {
     const int64_t last = place + kPrefillTile - 1;
     if (last >= ends(sequence.index) || sequence.scoring.tree_mask) return {};
     const int64_t begin = greater(sink_tokens, sequence.visible_places(last, last).recent.begin + 1);
-    return {ceil_div<int64_t>(begin, kPrefillTile), lesser(place + 1 - local_tokens, place) / kPrefillTile};
+    int64_t end = lesser(place + 1 - local_tokens, place);
+    if (sequence.scoring.exact.tokens)
+      end = lesser(end,
+                   sequence.disputed_keys(sequence.first_token + place - sequence.first_new_key(), kPrefillTile).begin);
+    return {ceil_div<int64_t>(begin, kPrefillTile), end / kPrefillTile};
   }
 };
 
 struct AttendParams : QueryParams {
   Pool v_pool;
+  Copies copies;              // where `scoring.exact` has tokens
   bool latent = false;        // the values are the leading channels of the keys, and `v_pool` is `k_pool`
   Floats<3> relative_values;  // [distances, heads, v_head_dim]
   Floats<1> sink_logits;      // [heads]
@@ -76,6 +92,16 @@ struct AttendParams : QueryParams {
   View<float, 2> lse;  // [tokens, heads], contiguous
 
   KVSTORE_INLINE bool reads_list(int64_t seq) const { return visible && (!use_visible || use_visible(seq) != 0); }
+
+  /// The same call, for the keys that are read from their copies.
+  KVSTORE_INLINE AttendParams on_copies() const {
+    AttendParams other = *this;
+    other.paging = copies.paging;
+    other.k_pool = copies.k_pool;
+    other.v_pool = copies.v_pool;
+    other.scoring.exact.on_copies = true;
+    return other;
+  }
 };
 
 /// Sums each key's attention weight over a sequence's queries.

@@ -1,10 +1,10 @@
-// The fixed orthogonal rotation of `rot4` and of sketches: pseudo-random signs, then Hadamard transforms over
-// power-of-two spans of channels, largest first (96 = 64 + 32). It is part of the file format.
+// The fixed orthogonal rotation of the rotated formats and of sketches: pseudo-random signs, then Hadamard
+// transforms over power-of-two spans of channels, largest first (96 = 64 + 32). It is part of the file format.
 #pragma once
 
 #include <cmath>
 
-#include "core/formats.h"
+#include "core/formats/format.h"
 
 namespace kvstore {
 

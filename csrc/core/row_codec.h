@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/paging.h"
-#include "core/rot4_codec.h"
 #include "core/rotation.h"
 
 namespace kvstore {
@@ -39,34 +38,14 @@ KVSTORE_INLINE void write_floats(const float* x, int count, Dtype dtype, int64_t
   if (dtype == Dtype::kBf16) write_floats_of<Dtype::kBf16>(x, count, stride_bytes, out);
 }
 
-/// A key or value as stored: padded to whole groups, and in `rot4` still rotated.
+/// A key or value as stored: padded to whole groups, and in a rotated format still rotated.
 KVSTORE_INLINE void decode_stored(const StoredHead& stored, int64_t key, float* x) {
   const Pool& pool = stored.pool;
   const uint8_t* row = stored.row(key);
   if (!is_quantized(pool.format)) return read_floats(row, dtype_of(pool.format), pool.channel_bytes, pool.channels, x);
-  for (int group = 0; group < pool.layout.groups; ++group) {
-    float* out = x + group * kGroup;
-    switch (pool.format) {
-      case Format::kQ8_0:
-        decode_ggml_group<Format::kQ8_0>(row, pool.layout, group, out);
-        break;
-      case Format::kQ5_1:
-        decode_ggml_group<Format::kQ5_1>(row, pool.layout, group, out);
-        break;
-      case Format::kQ5_0:
-        decode_ggml_group<Format::kQ5_0>(row, pool.layout, group, out);
-        break;
-      case Format::kQ4_1:
-        decode_ggml_group<Format::kQ4_1>(row, pool.layout, group, out);
-        break;
-      case Format::kQ4_0:
-        decode_ggml_group<Format::kQ4_0>(row, pool.layout, group, out);
-        break;
-      default:
-        decode_rot4_group(row, pool.layout, group, out);
-    }
-  }
-  if (pool.format == Format::kRot4Keys) {
+  for (int group = 0; group < pool.layout.groups; ++group)
+    decode_group(pool.format, row, pool.layout, group, x + group * kGroup);
+  if (pool.centred()) {
     const uint8_t* centre = stored.centre(key);
     for (int c = 0; c < pool.layout.padded_channels(); ++c) x[c] += from_f16(read_as<uint16_t>(centre + 2 * c));
   }
@@ -98,7 +77,7 @@ KVSTORE_INLINE bool previous_mean(const StoredHead& stored, int64_t start, Centr
   int count = 0;
   for (int c = 0; c < channels; ++c) mean[c] = 0.0f;
   for (int64_t key = first_centred_key(start - kHeaderTokens, rule); key < start; ++key) {
-    if (!is_finite_rot4_row(stored.row(key))) continue;
+    if (!is_finite_rotated_row(stored.row(key))) continue;
     decode_stored(stored, key, key_values);
     for (int c = 0; c < channels; ++c) mean[c] += key_values[c];
     ++count;
@@ -118,7 +97,7 @@ KVSTORE_INLINE bool settle_centre(const StoredHead& stored, int64_t key, CentreR
   if (rule.keep) return false;
   const int64_t start = key - key % kHeaderTokens;
   for (int64_t earlier = first_centred_key(start, rule); earlier < key; ++earlier) {
-    if (is_finite_rot4_row(stored.row(earlier))) return false;
+    if (is_finite_rotated_row(stored.row(earlier))) return false;
   }
   float mean[kMaxHeadDim];
   const bool chained = previous_mean(stored, start, rule, mean);
@@ -127,50 +106,39 @@ KVSTORE_INLINE bool settle_centre(const StoredHead& stored, int64_t key, CentreR
   return !chained;
 }
 
-KVSTORE_INLINE void encode_rot4_row(const StoredHead& stored, int64_t key, CentreRule rule, float* x) {
+/// Rotates and centres `x`. False if that has settled the row, and no group is left to encode.
+KVSTORE_INLINE bool prepare_rotated_row(const StoredHead& stored, int64_t key, CentreRule rule, float* x) {
   const RowLayout& layout = stored.pool.layout;
   const int channels = layout.padded_channels();
-  uint8_t* row = stored.row(key);
-  const bool centred = stored.pool.format == Format::kRot4Keys;
-  if (!is_finite(largest_magnitude(x, channels))) return fill_rot4_row(kNan, layout, row);
-  for (int c = 0; c < channels; ++c) x[c] = clamped(x[c], -kLargestRot4Input, kLargestRot4Input);
-  rotate(x, channels);
-  if (centred) {
-    const bool in_header = settle_centre(stored, key, rule, x);
-    if (in_header && largest_magnitude(x, channels) <= kLargestF16) return fill_rot4_row(0.0f, layout, row);
-    const uint8_t* centre = stored.centre(key);
-    for (int c = 0; c < channels; ++c) x[c] -= from_f16(read_as<uint16_t>(centre + 2 * c));
+  if (!is_finite(largest_magnitude(x, channels))) {
+    fill_rotated_row(kNan, layout, stored.row(key));
+    return false;
   }
-  for (int group = 0; group < layout.groups; ++group) encode_rot4_group(x + group * kGroup, layout, group, row);
+  for (int c = 0; c < channels; ++c) x[c] = clamped(x[c], -kLargestRotatedInput, kLargestRotatedInput);
+  rotate(x, channels);
+  if (!stored.pool.centred()) return true;
+  if (settle_centre(stored, key, rule, x) && largest_magnitude(x, channels) <= kLargestF16) {
+    fill_rotated_row(0.0f, layout, stored.row(key));
+    return false;
+  }
+  const uint8_t* centre = stored.centre(key);
+  for (int c = 0; c < channels; ++c) x[c] -= from_f16(read_as<uint16_t>(centre + 2 * c));
+  return true;
 }
 
-/// Stores `x`, which is padded with zeros to whole groups, and uses it as scratch. Within a run, `rot4` keys must
+/// Stores `x`, which is padded with zeros to whole groups, and uses it as scratch. Within a run, centred keys must
 /// be stored in order.
 KVSTORE_INLINE void encode_row(const StoredHead& stored, int64_t key, CentreRule rule, float* x) {
   const Pool& pool = stored.pool;
-  if (is_rotated(pool.format)) return encode_rot4_row(stored, key, rule, x);
   uint8_t* row = stored.row(key);
   if (!is_quantized(pool.format)) return write_floats(x, pool.channels, dtype_of(pool.format), pool.channel_bytes, row);
-  for (int c = pool.channels; c < pool.layout.padded_channels(); ++c) x[c] = x[pool.channels - 1];
-  for (int group = 0; group < pool.layout.groups; ++group) {
-    const float* in = x + group * kGroup;
-    switch (pool.format) {
-      case Format::kQ8_0:
-        encode_ggml_group<Format::kQ8_0>(in, pool.layout, group, row);
-        break;
-      case Format::kQ5_1:
-        encode_ggml_group<Format::kQ5_1>(in, pool.layout, group, row);
-        break;
-      case Format::kQ5_0:
-        encode_ggml_group<Format::kQ5_0>(in, pool.layout, group, row);
-        break;
-      case Format::kQ4_1:
-        encode_ggml_group<Format::kQ4_1>(in, pool.layout, group, row);
-        break;
-      default:
-        encode_ggml_group<Format::kQ4_0>(in, pool.layout, group, row);
-    }
+  if (!is_rotated(pool.format)) {
+    for (int c = pool.channels; c < pool.layout.padded_channels(); ++c) x[c] = x[pool.channels - 1];
+  } else if (!prepare_rotated_row(stored, key, rule, x)) {
+    return;
   }
+  for (int group = 0; group < pool.layout.groups; ++group)
+    encode_group(pool.format, x + group * kGroup, pool.layout, group, row);
 }
 
 }  // namespace kvstore

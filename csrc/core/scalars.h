@@ -12,6 +12,8 @@
 #define KVSTORE_VECTORIZE _Pragma("GCC unroll 1")
 #define KVSTORE_INLINE inline __attribute__((always_inline))
 #endif
+// For a lambda, which must take on the instruction set of its caller.
+#define KVSTORE_INLINED __attribute__((always_inline))
 
 namespace kvstore {
 
@@ -65,6 +67,13 @@ KVSTORE_INLINE uint32_t bits_of(float x) { return read_as<uint32_t>(&x); }
 KVSTORE_INLINE float float_of(uint32_t bits) { return read_as<float>(&bits); }
 KVSTORE_INLINE float magnitude(float x) { return float_of(bits_of(x) & 0x7fffffffu); }
 KVSTORE_INLINE bool is_finite(float x) { return (bits_of(x) & 0x7fffffffu) < 0x7f800000u; }
+
+/// The largest magnitude among `count` values; not finite if any of them is not.
+KVSTORE_INLINE float largest_magnitude(const float* x, int count) {
+  uint32_t largest = 0;
+  for (int c = 0; c < count; ++c) largest = greater(largest, bits_of(x[c]) & 0x7fffffffu);
+  return float_of(largest);
+}
 
 // The conversions compute every case and then pick one, so that loops over them vectorize.
 

@@ -5,6 +5,13 @@
 
 namespace kvstore {
 
+/// Which keys a query reads from their exact copies. Attention is done once over those, and once over the others.
+struct ExactRule {
+  Ints<1> tokens;  // [tokens or 1], optional: how many places, up to its own
+  Ints<2> bounds;  // [batch, 3]: keys before the first have a copy, which is always read; so have those from the second
+  bool on_copies = false;
+};
+
 /// A score modifier is absent when its tensor is not given. They apply in the order of the fields.
 struct Scoring {
   float scale = 1.0f;
@@ -15,6 +22,8 @@ struct Scoring {
   Ints<1> first_keys;                // [batch]: earlier slots are left padding
   Ints<1> query_first_keys;          // [tokens]: the first key that each query sees, never falling within a sequence
   View<const uint8_t, 2> tree_mask;  // [tokens, largest step]
+
+  ExactRule exact;
 
   Floats<2> rope_cos, rope_sin;  // [positions, rotary_dim / 2]
   bool rope_interleaved = false;
@@ -43,6 +52,23 @@ struct VisibleKeys {
 
   KVSTORE_INLINE int64_t size() const { return sinks.size() + recent.size(); }
   KVSTORE_INLINE bool holds(int64_t place) const { return sinks.holds(place) || recent.holds(place); }
+  KVSTORE_INLINE VisibleKeys within(KeyRange range) const { return {sinks.overlap(range), recent.overlap(range)}; }
+  KVSTORE_INLINE KeyRange hull() const {
+    return {sinks.size() > 0 ? sinks.begin : recent.begin, recent.size() > 0 ? recent.end : sinks.end};
+  }
+};
+
+/// The keys that one query reads from their copies.
+struct ExactKeys {
+  int64_t first_end;
+  int64_t first_kept;   // of the later keys: those before it have no copy
+  int64_t first_place;  // of the later keys
+
+  KVSTORE_INLINE bool holds(int64_t key, int64_t place) const {
+    return key < first_end || (key >= first_kept && place >= first_place);
+  }
+  /// Outside a tree, the keys from `first_end` up to this one are read from the main pools.
+  KVSTORE_INLINE int64_t begin() const { return greater(greater(first_end, first_kept), first_place); }
 };
 
 /// One sequence of a step. A token's *place* is its index, except that a tree's node is placed by its depth.
@@ -101,7 +127,33 @@ struct Sequence {
     return {{first, lesser(scoring.sink_tokens, end)}, {begin, end}};
   }
 
-  /// The keys to read for those queries. Any node of a tree may lie at a visible place.
+  /// Only where the call has copies.
+  KVSTORE_INLINE ExactKeys exact_keys(int64_t token, int64_t place) const {
+    const ExactRule& rule = scoring.exact;
+    return {rule.bounds(index, 0), rule.bounds(index, 1), place - rule.tokens(token) + 1};
+  }
+
+  /// Where `count` queries from `token` on part ways: they read no key before this range from a copy, but for the first
+  /// ones, and every key after it.
+  KVSTORE_INLINE KeyRange disputed_keys(int64_t token, int64_t count) const {
+    KeyRange keys{length, 0};
+    for (int64_t own = token; own < token + count; ++own) {
+      const int64_t begin = lesser(exact_keys(own, query_place(own)).begin(), length);
+      keys = {lesser(keys.begin, begin), greater(keys.end, begin)};
+    }
+    return scoring.tree_mask ? KeyRange{keys.begin, length} : keys;
+  }
+
+  /// Those of `keys` that some of these queries may read from the copies, or else from the main pools.
+  KVSTORE_INLINE VisibleKeys part_of(VisibleKeys keys, int64_t token, int64_t count, bool on_copies) const {
+    if (!scoring.exact.tokens) return keys;
+    const int64_t first_end = scoring.exact.bounds(index, 0);
+    const KeyRange disputed = disputed_keys(token, count);
+    if (!on_copies) return keys.within({first_end, disputed.end});
+    return {keys.within({0, first_end}).hull(), keys.within({greater(first_end, disputed.begin), length}).hull()};
+  }
+
+  /// The keys to read for queries placed from `earliest` to `latest`. Any node of a tree may lie at a visible place.
   KVSTORE_INLINE VisibleKeys keys_to_read(int64_t earliest, int64_t latest) const {
     VisibleKeys keys = visible_places(earliest, latest);
     if (scoring.tree_mask) {

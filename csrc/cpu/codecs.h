@@ -13,31 +13,6 @@ KVSTORE_INLINE constexpr int channel_of_pair(int pair) {
   return pair / kPairsPerGroup * kGroup + pair % kPairsPerGroup * kLanes;
 }
 
-/// Calls `run(std::integral_constant<Format, format>)`. Rows of `rot4` keys unpack as its values do.
-template <class Run>
-KVSTORE_INLINE void with_format(Format format, const Run& run) {
-  switch (format) {
-    case Format::kF32:
-      return run(std::integral_constant<Format, Format::kF32>{});
-    case Format::kF16:
-      return run(std::integral_constant<Format, Format::kF16>{});
-    case Format::kBf16:
-      return run(std::integral_constant<Format, Format::kBf16>{});
-    case Format::kQ8_0:
-      return run(std::integral_constant<Format, Format::kQ8_0>{});
-    case Format::kQ5_1:
-      return run(std::integral_constant<Format, Format::kQ5_1>{});
-    case Format::kQ5_0:
-      return run(std::integral_constant<Format, Format::kQ5_0>{});
-    case Format::kQ4_1:
-      return run(std::integral_constant<Format, Format::kQ4_1>{});
-    case Format::kQ4_0:
-      return run(std::integral_constant<Format, Format::kQ4_0>{});
-    default:
-      return run(std::integral_constant<Format, Format::kRot4Values>{});
-  }
-}
-
 /// Whether a pool's rows can be read where they lie, in whole vectors.
 KVSTORE_INLINE bool is_read_in_place(const Pool& pool) {
   return is_quantized(pool.format) ||
@@ -67,29 +42,39 @@ KVSTORE_INLINE Words byte_of_halves(Words x, int index) {
   return index == 0 ? x & 0x00ff00ff : reinterpret_cast<Words>(reinterpret_cast<Halves>(x) >> 8);
 }
 
-struct CodeTables {
-  uint8_t rot4_levels[32];
-  // For each channel in the low half of a group: the bytes with its fifth bit in two rows' words that lie together,
-  // and how far that bit is below its place in a level. The channel half a group further has the bit four above.
-  int32_t fifth_bit_bytes[kGroup / 2];
-  int32_t fifth_bit_shifts[kGroup / 2];
-};
+/// A group's levels are this many words of four bytes.
+constexpr int kQuadWords = kGroup / 4;
 
-constexpr CodeTables kCodeTables = [] {
-  CodeTables tables{};
-  for (int i = 0; i < 32; ++i) tables.rot4_levels[i] = static_cast<uint8_t>(rot4_level(i % 16));
-  for (int c = 0; c < kGroup / 2; ++c) {
-    tables.fifth_bit_bytes[c] = fifth_bit(c) / 8 * 0x00010001 + 0x00040000;
-    tables.fifth_bit_shifts[c] = 4 - fifth_bit(c) % 8;
-  }
-  return tables;
+/// The level of each nibble, twice, less `kZero`.
+template <Format kFormat, int kZero>
+constexpr std::array<uint8_t, 32> kLevels = [] {
+  std::array<uint8_t, 32> levels{};
+  for (int i = 0; i < 32; ++i) levels[i] = static_cast<uint8_t>(Traits<kFormat>::level(i % 16) - kZero);
+  return levels;
 }();
+
+/// For each channel in the low half of a group: how far up its fifth bit lies. Half a group further it is four more.
+constexpr std::array<int32_t, kGroup / 2> kFifthBits = [] {
+  std::array<int32_t, kGroup / 2> bits{};
+  for (int c = 0; c < kGroup / 2; ++c) bits[c] = fifth_bit(c);
+  return bits;
+}();
+
+/// Each of four neighbouring lanes gets byte `kByte` of all four.
+template <int kByte>
+KVSTORE_INLINE Words spread_quads(Words x) {
+  static constexpr uint8_t kPlaces[16] = {kByte,     kByte + 4,  kByte + 8, kByte + 12, kByte,     kByte + 4,
+                                          kByte + 8, kByte + 12, kByte,     kByte + 4,  kByte + 8, kByte + 12,
+                                          kByte,     kByte + 4,  kByte + 8, kByte + 12};
+  return look_up(x, load_table(kPlaces));
+}
 
 /// A tile's rows in one format, with their scales and minimums as floats.
 template <Format kFormat>
 struct TileCodec {
-  /// Four bits in the high half of a byte are masked and not shifted, which leaves them this much too large.
-  static constexpr int kHighFactor = code_bits(kFormat) < 8 && !is_rotated(kFormat) ? 16 : 1;
+  static constexpr int kBits = code_bits(kFormat);
+  /// As pairs of int16, four bits in the high half of a byte are masked and not shifted, and so this much too large.
+  static constexpr int kHighFactor = kBits < 8 ? 16 : 1;
 
   const uint8_t* const* rows;
   RowLayout layout;
@@ -97,6 +82,7 @@ struct TileCodec {
 
   void unpack_scales() const {
     if constexpr (is_quantized(kFormat)) {
+      constexpr bool kInBf16 = dtype_of(kFormat) == Dtype::kBf16;
       const int count = layout.fifth_bits / 2;
       for (int t = 0; t < kTile; t += kLanes) {
         for (int first = 0; first < count; first += 8) {
@@ -106,73 +92,35 @@ struct TileCodec {
           for (int i = 0; i < 4; ++i) {
             if (first + 2 * i >= count) break;
             float* out = scales + (first + 2 * i) * kTile + t;
-            store(out, is_rotated(kFormat) ? as_floats(shift_up(columns[i], 16)) : low_f16(columns[i]));
-            store(out + kTile,
-                  is_rotated(kFormat) ? as_floats(columns[i] & ~0xffff) : low_f16(shift_down(columns[i], 16)));
+            store(out, kInBf16 ? as_floats(shift_up(columns[i], 16)) : low_f16(columns[i]));
+            store(out + kTile, kInBf16 ? as_floats(columns[i] & ~0xffff) : low_f16(shift_down(columns[i], 16)));
           }
         }
       }
     }
   }
 
-  KVSTORE_INLINE int64_t codes_at(int64_t group) const {
-    return layout.codes + group * (kFormat == Format::kQ8_0 ? 32 : 16);
-  }
+  KVSTORE_INLINE int64_t codes_at(int64_t group) const { return layout.codes + group * code_bytes(kBits); }
 
-  /// What is added to `scale` times a level. NaN where the scale is.
-  KVSTORE_INLINE Vec minimums(int64_t group, int64_t t, Vec scale) const {
-    return has_minimum(kFormat) ? fma(scale, Vec{}, load(scales + (layout.groups + group) * kTile + t))
-                                : scale * static_cast<float>(-zero_level(kFormat));
-  }
-
-  /// The levels in the two halves of the low byte of every 16 bits, without fifth bits. See kHighFactor.
-  KVSTORE_INLINE static void split_codes(Words bytes, Words& low, Words& high) {
-    if constexpr (is_rotated(kFormat)) {
-      low = look_up_halves(kCodeTables.rot4_levels, bytes);
-      high = look_up_halves(kCodeTables.rot4_levels, shift_down(bytes, 4));
-    } else {
-      low = bytes & 0x000f000f;
-      high = bytes & 0x00f000f0;
-    }
-  }
-
-  /// `bits` has them in their places, among others.
-  KVSTORE_INLINE static void add_fifth_bits(Words bits, Words& low, Words& high) {
-    low |= bits & 0x00100010;
-    high |= bits & 0x01000100;
-  }
-
-  /// The levels of rows `t` and `other` as pairs of int16, from a group's channel `lane` on and half a group further.
-  KVSTORE_INLINE void load_channels(int64_t t, int64_t other, int64_t group, int64_t lane, Words (&levels)[2]) const {
-    const int64_t at = codes_at(group) + lane;
-    levels[0] = load_byte_pairs(rows[t] + at, rows[other] + at);
-    if constexpr (kFormat == Format::kQ8_0) {
-      levels[1] = load_byte_pairs(rows[t] + at + 16, rows[other] + at + 16);
-    } else {
-      split_codes(levels[0], levels[0], levels[1]);
-    }
-    if constexpr (code_bits(kFormat) == 5) {
-      const int64_t word = layout.fifth_bits + 4 * group;
-      const Words both =
-          alternate(splat(read_as<int32_t>(rows[t] + word)), splat(read_as<int32_t>(rows[other] + word)));
-      const Words bytes = look_up(both, load(kCodeTables.fifth_bit_bytes + lane));
-      add_fifth_bits(bytes << load(kCodeTables.fifth_bit_shifts + lane), levels[0], levels[1]);
-    }
-  }
-
-  /// The values of row `t`, from a group's channel `lane` on and half a group further.
-  KVSTORE_INLINE void load_values(int64_t t, int64_t group, int64_t lane, Vec (&values)[2]) const {
-    if constexpr (is_quantized(kFormat)) {
-      const float scale = scales[group * kTile + t];
-      const float minimum = has_minimum(kFormat) ? scales[(layout.groups + group) * kTile + t]
-                                                 : scale * static_cast<float>(-zero_level(kFormat));
-      Words levels[2];
-      load_channels(t, t, group, lane, levels);
-      values[0] = fma(to_floats(levels[0] & 0xffff), splat(scale), splat(minimum));
-      values[1] = fma(to_floats(levels[1] & 0xffff), splat(scale / kHighFactor), splat(minimum));
-    } else {
-      for (int half = 0; half < 2; ++half)
-        values[half] = load_floats<kFormat>(rows[t], group * kGroup + half * kGroup / 2 + lane);
+  /// The values of one group of row `t`, whose codes are bytes or all four words of nibbles at `codes`.
+  KVSTORE_INLINE void decode(int64_t t, int64_t group, const uint8_t* codes, float* out) const {
+    const float scale = scales[group * kTile + t];
+    const float minimum = has_minimum(kFormat) ? scales[(layout.groups + group) * kTile + t]
+                                               : scale * static_cast<float>(-zero_level(kFormat));
+    KVSTORE_UNROLL
+    for (int c = 0; c < kGroup; c += kLanes) {
+      Words levels = load_bytes(codes + (kBits == 8 ? c : c % (kGroup / 2)));
+      if (kBits < 8 && c >= kGroup / 2) levels = shift_down(levels, 4);
+      if constexpr (is_rotated(kFormat)) {
+        levels = look_up(load_table(kLevels<kFormat, 0>.data()), levels & 15);
+      } else if constexpr (kBits < 8) {
+        levels &= 15;
+      }
+      if constexpr (kBits == 5) {
+        const int32_t word = read_as<int32_t>(rows[t] + layout.fifth_bits + 4 * group) >> (c < kGroup / 2 ? 0 : 4);
+        levels |= shift_up((splat(word) >> load(kFifthBits.data() + c % (kGroup / 2))) & 1, 4);
+      }
+      store(out + c, fma(to_floats(levels), splat(scale), splat(minimum)));
     }
   }
 
@@ -181,26 +129,64 @@ struct TileCodec {
     Words codes[4];
     Words more[4];  // the rest of 8-bit codes, or fifth bits
 
-    /// Levels as pairs of int16: `low` from `channel_of_word(word)` on, for one of 8 words, and `high` half a group
-    /// further.
+    /// Of ggml's formats, the levels as pairs of int16: `low` from `channel_of_word(word)` on, for one of 8 words, and
+    /// `high` half a group further.
     KVSTORE_INLINE void levels(int word, Words& low, Words& high) const {
-      if constexpr (kFormat == Format::kQ8_0) {
+      if constexpr (kBits == 8) {
         low = byte_of_halves(codes[word / 2], word % 2);
         high = byte_of_halves(more[word / 2], word % 2);
       } else {
-        split_codes(shift_down(codes[word / 2], 8 * (word % 2)), low, high);
+        const Words bytes = shift_down(codes[word / 2], 8 * (word % 2));
+        low = bytes & 0x000f000f;
+        high = bytes & 0x00f000f0;
       }
-      if constexpr (code_bits(kFormat) == 5) {
-        const int bit = fifth_bit(channel_of_word(word));
-        add_fifth_bits(bit < 4 ? shift_up(more[0], 4 - bit) : shift_down(more[0], bit - 4), low, high);
+      if constexpr (kBits == 5) {
+        const Words bits = moved_to_bit_4(fifth_bit(channel_of_word(word)));
+        low |= bits & 0x00100010;
+        high |= bits & 0x01000100;
       }
+    }
+
+    /// Below 8 bits, the levels as bytes, four channels to a word. Those of a rotated format are less `kZero`.
+    template <int kZero>
+    KVSTORE_INLINE void to_bytes(Words (&out)[kQuadWords]) const {
+      KVSTORE_UNROLL
+      for (int word = 0; word < kQuadWords; ++word) {
+        out[word] = shift_down(codes[word % 4], word / 4 * 4) & 0x0f0f0f0f;
+        if constexpr (is_rotated(kFormat)) out[word] = look_up(load_table(kLevels<kFormat, kZero>.data()), out[word]);
+        if constexpr (kBits == 5) out[word] |= moved_to_bit_4(word) & 0x10101010;
+      }
+    }
+
+    /// Transposes the bytes of every four lanes, so that a lane has one byte of four rows.
+    KVSTORE_INLINE void turn_quads() {
+      static constexpr uint8_t kPlaces[16] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+      for (Words& word : codes) word = look_up(word, load_table(kPlaces));
+      if constexpr (kBits == 5) more[0] = look_up(more[0], load_table(kPlaces));
+    }
+
+    KVSTORE_INLINE void flip(Words bits) {
+      for (Words& word : codes) word ^= bits;
+      if constexpr (kBits == 5) more[0] ^= bits;
+    }
+
+    KVSTORE_INLINE Words moved_to_bit_4(int fifth) const {
+      return fifth < 4 ? shift_up(more[0], 4 - fifth) : shift_down(more[0], fifth - 4);
     }
   };
 
   KVSTORE_INLINE void load_group(int64_t t, int64_t group, Columns& out) const {
-    load_columns(reloaded(rows + t), codes_at(group), out.codes);
-    if constexpr (kFormat == Format::kQ8_0) load_columns(reloaded(rows + t), codes_at(group) + 16, out.more);
-    if constexpr (code_bits(kFormat) == 5) load_columns(reloaded(rows + t), layout.fifth_bits + 4 * group, out.more);
+    // A read of fewer than 16 bytes must stay within the row. It ends with the group where it cannot start with it.
+    constexpr int kWords = lesser(code_bytes(kBits) / 4, 4);
+    if (kWords == 4 || (kWords == 2 && group + 1 < layout.groups)) {
+      load_columns(reloaded(rows + t), codes_at(group), out.codes);
+    } else {
+      load_columns(reloaded(rows + t), codes_at(group + 1) - 16, out.codes);
+      for (int word = 0; word < kWords; ++word) out.codes[word] = out.codes[word + 4 - kWords];
+    }
+    expand_nibbles<kBits>(out.codes);
+    if constexpr (kBits == 8) load_columns(reloaded(rows + t), codes_at(group) + 16, out.more);
+    if constexpr (kBits == 5) load_columns(reloaded(rows + t), layout.fifth_bits + 4 * group, out.more);
   }
 };
 

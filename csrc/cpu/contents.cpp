@@ -154,6 +154,27 @@ void check_list(const AttendParams& params, int64_t seq, int64_t token, int64_t 
   }
 }
 
+template <class Check>
+void of_copies(const Check& check) {
+  try {
+    check();
+  } catch (const std::invalid_argument& error) {
+    ops::fail("exact_table or exact_bounds is wrong for the copies: ", error.what());
+  }
+}
+
+void check_copies(const AttendParams& params, int64_t seq) {
+  const Ints<2>& bounds = params.scoring.exact.bounds;
+  const Paging& paging = params.copies.paging;
+  const int64_t length = paging.lengths(seq);
+  require(bounds(seq, 0) >= 0 && bounds(seq, 1) >= 0, "exact_bounds[", seq, "] cannot be negative");
+  of_copies([&] {
+    check_length(paging, seq);
+    check_blocks(paging, seq, {0, lesser<int64_t>(bounds(seq, 0), length)});
+    check_blocks(paging, seq, {bounds(seq, 1), length});
+  });
+}
+
 }  // namespace
 
 void check_contents(const UpdateParams& params) {
@@ -171,10 +192,11 @@ void check_contents(const UpdateParams& params) {
     if (params.check_history) check_kept_blocks(paging, seq);
     if (keys.size() == 0) continue;
     // A new centre reads the header before its own, unless it starts a run.
-    const bool chained = params.k_pool.format == Format::kRot4Keys && !params.centres.keep;
+    const bool chained = params.k_pool.centred() && !params.centres.keep;
     const int64_t header = keys.begin - keys.begin % kHeaderTokens;
     check_blocks(paging, seq, {chained && header % kRunTokens != 0 ? header - kHeaderTokens : keys.begin, keys.end});
   }
+  if (params.copies.paging.table) of_copies([&] { check_contents(params.of_copies()); });
 }
 
 void check_contents(const GetParams& params) {
@@ -187,6 +209,7 @@ void check_contents(const GetParams& params) {
 void check_contents(const AttendParams& params) {
   check_scoring(params);
   for (int64_t seq = 0; seq < params.paging.batch(); ++seq) {
+    if (params.scoring.exact.tokens) check_copies(params, seq);
     if (!params.reads_list(seq)) {
       check_visible_blocks(params, seq);
       continue;

@@ -56,7 +56,7 @@ struct Pacer {
 
 /// The lines that a step must ask for, to keep up with a loop that reads `values` of a format between steps.
 constexpr int lines_for(Format format, int values) {
-  return ceil_div(values * row_layout(format, kGroup).bytes, kGroup * kLineBytes);
+  return ceil_div(values * row_layout(format, 2 * kGroup, Side::kValues).bytes, 2 * kGroup * kLineBytes);
 }
 
 using Addresses = uint64_t __attribute__((vector_size(32), aligned(8), may_alias));

@@ -188,7 +188,7 @@ int lay_out_tensors(const AttendLaunch& launch, int warps, SharedLayout& layout)
   layout.k = copy(params.k_pool, channels);
   layout.v = params.latent ? layout.k : copy(params.v_pool, launch.shape.slice_channels);
   layout.centre = RowCopy(0, 2, 2, 2 * channels, 2 * channels, operand_stride(channels));
-  const int centres = params.k_pool.format != Format::kRot4Keys ? 0 : params.visible && launch.split ? kTile : 2;
+  const int centres = !params.k_pool.centred() ? 0 : params.visible && launch.split ? kTile : 2;
   SharedBytes stage;
   stage.take(kTile * layout.k.stride);
   layout.values = stage.take(params.latent ? 0 : kTile * layout.v.stride);
@@ -262,6 +262,7 @@ Splits plan_splits(const Plan& plan) {
 void attend(const AttendParams& params) {
   constexpr int kPrefillRows = 128;  // more share each tile; fewer leave room for a second thread block
   ops::require(!params.prefill.ends, "prefill_mass has no CUDA kernel");
+  ops::require(!params.scoring.exact.tokens, "exact_tokens has no CUDA kernel");
   require_aligned(params.k_pool, "k_pool");
   require_aligned(params.v_pool, "v_pool");
   const int64_t tokens = params.q.tokens();

@@ -87,8 +87,7 @@ KVSTORE_DEVICE StoredRow locate(const StoredHead& stored, int64_t key) {
   if (key < 0) return {};
   const Pool& pool = stored.pool;
   const Slot slot = stored.paging.slot_of(stored.seq, key);
-  return {pool.row(slot, stored.head),
-          pool.format == Format::kRot4Keys ? pool.centre(slot, stored.head, key == 0) : nullptr};
+  return {pool.row(slot, stored.head), pool.centred() ? pool.centre(slot, stored.head, key == 0) : nullptr};
 }
 
 /// One channel, as `decode_stored` gives it.
@@ -105,7 +104,7 @@ KVSTORE_DEVICE float stored_channel(const Pool& pool, StoredRow row, int channel
     code |= ((row.bytes[layout.fifth_bits + 4 * group + fifth_bit(c) / 8] >> (fifth_bit(c) % 8)) & 1) << 4;
   const auto scale = load<uint16_t>(row.bytes + 2 * group);
   if (is_rotated(format)) {
-    const float x = from_bf16(scale) * static_cast<float>(rot4_level(code) - zero_level(format));
+    const float x = from_bf16(scale) * static_cast<float>(Traits<Format::kRot4>::level(code) - zero_level(format));
     return row.centre != nullptr ? x + widen_f16(load<uint16_t>(row.centre + 2 * channel)) : x;
   }
   const float x = widen_f16(scale) * static_cast<float>(code - zero_level(format));
@@ -132,8 +131,7 @@ KVSTORE_DEVICE void decode_tile(const StoredHead& stored, int64_t key, int rows,
   const StoredRow own = locate(stored, key);
   const int stride = float_stride(stored.pool.layout.padded_channels());
   for (int row = warp_index(); row < rows; row += warp_count()) {
-    const StoredRow found{shuffle(own.bytes, row),
-                          stored.pool.format == Format::kRot4Keys ? shuffle(own.centre, row) : nullptr};
+    const StoredRow found{shuffle(own.bytes, row), stored.pool.centred() ? shuffle(own.centre, row) : nullptr};
     decode_into(stored.pool, found, basis, tile + row * stride);
   }
 }

@@ -47,7 +47,7 @@ class TensorMath {
         copy_rows(copy, row, pool.data, skipped_bytes, kTile, warps, to);
       }
     }
-    if (!kQuantized || keys.format != Format::kRot4Keys) return;
+    if (!kQuantized || !keys.centred()) return;
     const uint8_t* centre = key >= 0 ? keys.centre(slot, block.kv_head, listed && key == 0) : nullptr;
     staged += shared_.centres;
     if (listed) return copy_rows_by<16>(shared_.centre, centre, keys.data, 0, kTile, warps, staged);
@@ -61,7 +61,7 @@ class TensorMath {
     if (rows() <= 0) return;
     const uint8_t* staged = stage_at(stage);
     StagedCentres centres;
-    if (kQuantized && params_.k_pool.format == Format::kRot4Keys)
+    if (kQuantized && params_.k_pool.centred())
       centres = {staged + shared_.centres, shared_.centre.stride, task_.keys.list != nullptr, ballot(key == 0) != 0};
     Scores<kRowTiles> scores = {};
     score(staged, centres, scores);

@@ -27,7 +27,8 @@ constexpr uint32_t kOnes = in_both_halves(kType == Dtype::kF16 ? 0x3c00 : 0x3f80
 /// Four of rot4's steps, a byte each.
 KVSTORE_INLINE constexpr uint32_t rot4_steps(int first, int direction) {
   uint32_t bytes = 0;
-  for (int i = 0; i < 4; ++i) bytes |= static_cast<uint32_t>(rot4_step(first + i * direction)) << (8 * i);
+  for (int i = 0; i < 4; ++i)
+    bytes |= static_cast<uint32_t>(Traits<Format::kRot4>::step(first + i * direction)) << (8 * i);
   return bytes;
 }
 
@@ -38,7 +39,7 @@ KVSTORE_DEVICE uint32_t quad_bytes(const uint8_t* codes, int group, int quad) {
     return permute(load_half(codes + 32 * group + 2 * quad), load_half(codes + 32 * group + 16 + 2 * quad), 0x5140);
   } else {
     // The codes are selectors. One with its top bit set yields 0, as no step has that bit.
-    static_assert(rot4_step(7) < 128);
+    static_assert(Traits<Format::kRot4>::step(7) < 128);
     constexpr uint32_t kRising[2] = {rot4_steps(0, 1), rot4_steps(4, 1)};
     constexpr uint32_t kFalling[2] = {rot4_steps(7, -1), rot4_steps(3, -1)};
     const uint32_t nibbles = load_half(codes + 16 * group + 2 * quad);
@@ -99,26 +100,12 @@ KVSTORE_DEVICE float minimum_of(const uint8_t* row, const RowLayout& layout, int
   return widen_f16(load<uint16_t>(row + 2 * (layout.groups + group)));
 }
 
-template <Format kFormat>
-using FormatTag = std::integral_constant<Format, kFormat>;
-
-/// Calls `run` with a quantized format as a constant. The two kinds of `rot4` have the same rows.
+/// Calls `run` with a quantized format as a constant.
 template <class Run>
 KVSTORE_DEVICE void with_quantized(Format format, Run run) {
-  switch (format) {
-    case Format::kQ8_0:
-      return run(FormatTag<Format::kQ8_0>{});
-    case Format::kQ5_1:
-      return run(FormatTag<Format::kQ5_1>{});
-    case Format::kQ5_0:
-      return run(FormatTag<Format::kQ5_0>{});
-    case Format::kQ4_1:
-      return run(FormatTag<Format::kQ4_1>{});
-    case Format::kQ4_0:
-      return run(FormatTag<Format::kQ4_0>{});
-    default:
-      return run(FormatTag<Format::kRot4Keys>{});
-  }
+  with_format(format, [&](auto tag) {
+    if constexpr (is_quantized(decltype(tag)::value) && code_bits(decltype(tag)::value) >= 4) run(tag);
+  });
 }
 
 }  // namespace kvstore::cuda

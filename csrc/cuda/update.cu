@@ -19,7 +19,7 @@ struct UpdateRule {
     if (keys.begin < 0 || keys.end > paging.lengths(seq)) return true;
     if (params.check_history && bad_kept_blocks(paging, seq, share)) return true;
     // A new centre reads the header before its own, unless it starts a run.
-    const bool chained = params.k_pool.format == Format::kRot4Keys && !params.centres.keep;
+    const bool chained = params.k_pool.centred() && !params.centres.keep;
     const int64_t header = keys.begin - keys.begin % kHeaderTokens;
     const int64_t first = chained && header % kRunTokens != 0 ? header - kHeaderTokens : keys.begin;
     return bad_blocks(paging, seq, {first, keys.end}, share);
@@ -99,7 +99,7 @@ class TileWriter {
       if (lane_index() == 0) states()[row] = state;
     }
     sync_threads();
-    if (pool_.format == Format::kRot4Keys) subtract_centres(rule);
+    if (pool_.centred()) subtract_centres(rule);
     const int rows = end_ - begin_;
     for (int item = thread_index(); item < rows * pool_.layout.groups; item += thread_count())
       encode(begin_ + item % rows, item / rows);
@@ -119,7 +119,8 @@ class TileWriter {
       x[c] = channel_of(rows_, source(row), rotated ? c : lesser(c, pool_.channels - 1));
     if (!rotated) return RowState::kEncoded;
     if (!is_finite(largest_of_row(x, channels_))) return RowState::kNotFinite;
-    for (int c = lane_index(); c < channels_; c += kLanes) x[c] = clamped(x[c], -kLargestRot4Input, kLargestRot4Input);
+    for (int c = lane_index(); c < channels_; c += kLanes)
+      x[c] = clamped(x[c], -kLargestRotatedInput, kLargestRotatedInput);
     rotate_row(x, channels_);
     return RowState::kEncoded;
   }
@@ -128,7 +129,7 @@ class TileWriter {
   KVSTORE_DEVICE uint32_t finite_keys(int64_t start, int count, CentreRule rule) const {
     const int64_t key = start + lane_index();
     return ballot(lane_index() < count && key >= first_centred_key(start, rule) &&
-                  is_finite_rot4_row(stored_.row(key)));
+                  is_finite_rotated_row(stored_.row(key)));
   }
 
   KVSTORE_DEVICE float mean_of(int64_t start, uint32_t keys, int channel) const {
@@ -184,23 +185,10 @@ class TileWriter {
     uint8_t* out = stored_.row(start_ + row);
     const float* x = values(row) + group * kGroup;
     if (states()[row] != RowState::kEncoded) {
-      if (group == 0) fill_rot4_row(states()[row] == RowState::kInHeader ? 0.0f : kNan, layout, out);
+      if (group == 0) fill_rotated_row(states()[row] == RowState::kInHeader ? 0.0f : kNan, layout, out);
       return;
     }
-    switch (pool_.format) {
-      case Format::kQ8_0:
-        return encode_ggml_group<Format::kQ8_0>(x, layout, group, out);
-      case Format::kQ5_1:
-        return encode_ggml_group<Format::kQ5_1>(x, layout, group, out);
-      case Format::kQ5_0:
-        return encode_ggml_group<Format::kQ5_0>(x, layout, group, out);
-      case Format::kQ4_1:
-        return encode_ggml_group<Format::kQ4_1>(x, layout, group, out);
-      case Format::kQ4_0:
-        return encode_ggml_group<Format::kQ4_0>(x, layout, group, out);
-      default:
-        return encode_rot4_group(x, layout, group, out);
-    }
+    encode_group(pool_.format, x, layout, group, out);
   }
 
   const StoredHead& stored_;
@@ -256,7 +244,7 @@ void update(const UpdateParams& params) {
   if (rows.tokens() == 0 || batch == 0) return;
   UpdateLaunch update{params, check_step(UpdateRule{params}, rows.tokens()), rows.heads(), {}, {}, {}};
   // Centres chain through a run, so one thread block must take its tiles in order.
-  const bool chained = params.k_pool.format == Format::kRot4Keys && !params.centres.keep;
+  const bool chained = params.k_pool.centred() && !params.centres.keep;
   if (params.k) update.of_keys = Pieces(chained ? kRunTokens : kTile, rows.tokens(), batch);
   if (params.v) update.of_values = Pieces(kTile, rows.tokens(), batch);
   launch(write_kernel, (update.of_keys.count + update.of_values.count) * update.heads, kWriteThreads,

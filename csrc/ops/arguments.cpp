@@ -4,22 +4,26 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <optional>
 
 namespace kvstore::ops {
 namespace {
 
 constexpr std::array<std::string_view, 7> kDtypeNames = {"float32", "float16", "bfloat16",       "int32",
                                                          "uint8",   "bool",    "of another type"};
-constexpr std::array<std::string_view, 9> kFormatNames = {"f32",  "f16",  "bf16", "q8_0", "q5_1",
-                                                          "q5_0", "q4_1", "q4_0", "rot4"};
 constexpr std::array<std::string_view, 7> kSelectorNames = {"",    "sketch",  "minmax",   "mean",
                                                             "max", "strided", "important"};
 constexpr int64_t kMostHeads = 1 << 16;
 /// A smaller limit has the same effect, but might round to 0 or have no inverse in float32.
 constexpr double kLeastLimit = 1e-20;
 
-std::string_view name_of(Dtype dtype) { return kDtypeNames[static_cast<size_t>(dtype)]; }
-bool is_float(Dtype dtype) { return dtype <= Dtype::kBf16; }
+std::optional<Format> format_of(Dtype dtype) {
+  for (const Format format : kFormats) {
+    if (!is_quantized(format) && dtype_of(format) == dtype) return format;
+  }
+  return {};
+}
+bool is_float(Dtype dtype) { return format_of(dtype).has_value(); }
 
 [[noreturn]] void fail_shape(const Tensor& tensor, const char* name, std::span<const Extent> shape) {
   std::ostringstream found;
@@ -91,6 +95,67 @@ void read_modifiers(const Call& call, QueryParams& params) {
   scoring.k_positions = read_ints(call, "k_positions", {{"batch", params.paging.batch()}, {"longest sequence"}});
 }
 
+Pool read_pool_as(const Call& call, const char* name, Format format, Side side, int64_t channels) {
+  const auto* tensor = call.find<Tensor>(name);
+  Pool pool;
+  pool.data = tensor->data;
+  pool.format = format;
+  if (is_quantized(pool.format)) {
+    const auto bytes = read_view<uint8_t>(call, name, Dtype::kUint8, {{"blocks"}, {"kv_heads"}, {"bytes"}});
+    require_contiguous_rows(bytes, name);
+    require(channels != 0, name, " is quantized, so its head size must be given");
+    require_head_dim(channels, name);
+    pool.channels = static_cast<int>(channels);
+    const RowLayout layout = row_layout(format, pool.channels, side);
+    const int64_t unit = kHeaderTokens * layout.bytes + layout.header_bytes;
+    require(bytes.size[2] % unit == 0, name, " has ", bytes.size[2], " bytes a head, but ", name_of(format),
+            " at head size ", channels, " needs a multiple of ", unit);
+    pool.block_size = bytes.size[2] / unit * kHeaderTokens;
+    pool.heads = static_cast<int>(bytes.size[1]);
+    pool.block_bytes = bytes.stride[0];
+    pool.head_bytes = bytes.stride[1];
+    pool.slot_bytes = layout.bytes;
+  } else {
+    shaped_tensor(call, name,
+                  std::array<Extent, 4>{
+                      {{"blocks"}, {"block_size"}, {"kv_heads"}, {"head size", channels == 0 ? -1 : channels}}});
+    require_dtype(*tensor, name, dtype_of(pool.format));
+    require_head_dim(tensor->size[3], name);
+    const auto bytes = view_of<uint8_t, 4>(*tensor, element_bytes(tensor->dtype));
+    pool.channels = static_cast<int>(bytes.size[3]);
+    pool.block_size = bytes.size[1];
+    pool.heads = static_cast<int>(bytes.size[2]);
+    pool.block_bytes = bytes.stride[0];
+    pool.slot_bytes = bytes.stride[1];
+    pool.head_bytes = bytes.stride[2];
+    pool.channel_bytes = bytes.stride[3];
+  }
+  pool.blocks = tensor->size[0];
+  pool.layout = row_layout(format, pool.channels, side);
+  require(pool.heads >= 1 && pool.heads <= kMostHeads, name, " has ", pool.heads, " heads, but must have from 1 to ",
+          kMostHeads);
+  require(pool.block_size >= 1, name, " has no slots in a block");
+  return pool;
+}
+
+/// The copies of the tokens in `main`.
+Pool read_copy_pool(const Call& call, const char* name, const Pool& main, Side side) {
+  const auto* tensor = call.find<Tensor>(name);
+  require(tensor != nullptr, name, " is None, but is needed");
+  const std::optional<Format> format = format_of(tensor->dtype);
+  if (!format) fail(name, " is ", name_of(tensor->dtype), ", but must be float32, float16 or bfloat16");
+  const Pool pool = read_pool_as(call, name, *format, side, main.channels);
+  require(pool.heads == main.heads, name, " has ", pool.heads, " heads, but the main pool has ", main.heads);
+  return pool;
+}
+
+void fit_to(const Pool& pool, Paging& paging) {
+  const auto block_size = static_cast<uint64_t>(pool.block_size);
+  paging.block_size = pool.block_size;
+  paging.block_shift = std::has_single_bit(block_size) ? std::countr_zero(block_size) : -1;
+  paging.pool_blocks = pool.blocks;
+}
+
 }  // namespace
 
 const Tensor* shaped_tensor(const Call& call, const char* name, std::span<const Extent> shape) {
@@ -132,12 +197,19 @@ float read_limit(const Call& call, const char* name, double most) {
   return value == 0 ? 0.0f : static_cast<float>(std::max(value, kLeastLimit));
 }
 
+std::string_view name_of(Dtype dtype) { return kDtypeNames[static_cast<size_t>(dtype)]; }
+
+std::string_view name_of(Format format) {
+  return with_format(format, [](auto tag) { return tag.kName; });
+}
+
 Format parse_format(std::string_view name, Side side) {
-  const auto* found = std::find(kFormatNames.begin(), kFormatNames.end(), name);
-  require(found != kFormatNames.end(), side == Side::kKeys ? "k_format" : "v_format", " is '", name,
-          "', but must be f32, f16, bf16, q8_0, q5_1, q5_0, q4_1, q4_0 or rot4");
-  const auto format = static_cast<Format>(found - kFormatNames.begin());
-  return is_rotated(format) && side == Side::kValues ? Format::kRot4Values : format;
+  for (const Format format : kFormats) {
+    if (name == name_of(format)) return format;
+  }
+  std::string names;
+  for (const Format format : kFormats) names.append(names.empty() ? "" : ", ").append(name_of(format));
+  fail(side == Side::kKeys ? "k_format" : "v_format", " is '", name, "', but must be one of ", names);
 }
 
 Summaries parse_selector(std::string_view name, int64_t anchors) {
@@ -147,11 +219,6 @@ Summaries parse_selector(std::string_view name, int64_t anchors) {
   require(anchors >= 1 && anchors <= kMaxAnchors, "anchors is ", anchors, ", but must be from 1 to ", kMaxAnchors);
   const auto selector = static_cast<Selector>(found - kSelectorNames.begin());
   return {{}, selector, anchors_of(selector, static_cast<int>(anchors))};
-}
-
-int64_t head_bytes(Format format, int channels, int64_t block_size) {
-  const RowLayout layout = row_layout(format, channels);
-  return block_size * layout.bytes + block_size / kHeaderTokens * layout.header_bytes;
 }
 
 int64_t summary_bytes(const Summaries& summaries, int channels, int64_t block_size) {
@@ -164,47 +231,9 @@ Pool read_pool(const Call& call, Side side, int64_t channels) {
   const auto* tensor = call.find<Tensor>(name);
   require(tensor != nullptr, name, " is None, but is needed");
   const auto& format = call.get<std::string>(format_name);
-  require(!format.empty() || is_float(tensor->dtype), name, " is ", name_of(tensor->dtype), ", so ", format_name,
-          " must name a quantized format");
-
-  Pool pool;
-  pool.data = tensor->data;
-  pool.format = format.empty() ? static_cast<Format>(tensor->dtype) : parse_format(format, side);
-  if (is_quantized(pool.format)) {
-    const auto bytes = read_view<uint8_t>(call, name, Dtype::kUint8, {{"blocks"}, {"kv_heads"}, {"bytes"}});
-    require_contiguous_rows(bytes, name);
-    require(channels != 0, name, " is quantized, so its head size must be given");
-    require_head_dim(channels, name);
-    pool.channels = static_cast<int>(channels);
-    const int64_t unit = head_bytes(pool.format, pool.channels, kHeaderTokens);
-    require(bytes.size[2] % unit == 0, name, " has ", bytes.size[2], " bytes a head, but ", format, " at head size ",
-            channels, " needs a multiple of ", unit);
-    pool.block_size = bytes.size[2] / unit * kHeaderTokens;
-    pool.heads = static_cast<int>(bytes.size[1]);
-    pool.block_bytes = bytes.stride[0];
-    pool.head_bytes = bytes.stride[1];
-    pool.slot_bytes = row_layout(pool.format, pool.channels).bytes;
-  } else {
-    shaped_tensor(call, name,
-                  std::array<Extent, 4>{
-                      {{"blocks"}, {"block_size"}, {"kv_heads"}, {"head size", channels == 0 ? -1 : channels}}});
-    require_dtype(*tensor, name, dtype_of(pool.format));
-    require_head_dim(tensor->size[3], name);
-    const auto bytes = view_of<uint8_t, 4>(*tensor, element_bytes(tensor->dtype));
-    pool.channels = static_cast<int>(bytes.size[3]);
-    pool.block_size = bytes.size[1];
-    pool.heads = static_cast<int>(bytes.size[2]);
-    pool.block_bytes = bytes.stride[0];
-    pool.slot_bytes = bytes.stride[1];
-    pool.head_bytes = bytes.stride[2];
-    pool.channel_bytes = bytes.stride[3];
-  }
-  pool.blocks = tensor->size[0];
-  pool.layout = row_layout(pool.format, pool.channels);
-  require(pool.heads >= 1 && pool.heads <= kMostHeads, name, " has ", pool.heads, " heads, but must have from 1 to ",
-          kMostHeads);
-  require(pool.block_size >= 1, name, " has no slots in a block");
-  return pool;
+  const std::optional<Format> found = format.empty() ? format_of(tensor->dtype) : parse_format(format, side);
+  if (!found) fail(name, " is ", name_of(tensor->dtype), ", so ", format_name, " must name a quantized format");
+  return read_pool_as(call, name, *found, side, channels);
 }
 
 void require_same_blocks(const Pool& keys, const Pool& values) {
@@ -221,11 +250,26 @@ Paging read_paging(const Call& call, const Pool& pool, bool with_tokens) {
   if (with_tokens) paging.token_starts = read_ints(call, "cu_seqlens_q", {{"batch + 1", batch + 1}});
   paging.released = read_ints(call, "released_blocks", {{"batch", batch}});
   paging.sink_blocks = read_int(call, "sink_blocks", 0, kLongestSequence);
-  paging.block_size = pool.block_size;
-  const auto block_size = static_cast<uint64_t>(pool.block_size);
-  paging.block_shift = std::has_single_bit(block_size) ? std::countr_zero(block_size) : -1;
-  paging.pool_blocks = pool.blocks;
+  fit_to(pool, paging);
   return paging;
+}
+
+Ints<2> read_exact_bounds(const Call& call, const Paging& paging) {
+  return read_ints(call, "exact_bounds", {{"batch", paging.batch()}, {"bounds", 3}});
+}
+
+Copies read_copies(const Call& call, const Paging& paging, const Pool& keys, const Pool* values) {
+  Copies copies{paging, read_copy_pool(call, "exact_k_pool", keys, Side::kKeys), {}};
+  copies.v_pool = values != nullptr ? read_copy_pool(call, "exact_v_pool", *values, Side::kValues) : copies.k_pool;
+  require(copies.k_pool.blocks == copies.v_pool.blocks && copies.k_pool.block_size == copies.v_pool.block_size,
+          "exact_k_pool and exact_v_pool must have as many blocks, of one size");
+  const Ints<2> bounds = read_exact_bounds(call, paging);
+  copies.paging.table = read_ints(call, "exact_table", {{"batch", paging.batch()}, {"blocks"}});
+  require(bounds && copies.paging.table, "exact_k_pool needs exact_table and exact_bounds");
+  copies.paging.released = {paging.batch() > 0 ? &bounds(0, 2) : nullptr, {paging.batch()}, {bounds.stride[0]}, true};
+  copies.paging.sink_blocks = 1;
+  fit_to(copies.k_pool, copies.paging);
+  return copies;
 }
 
 Summaries read_summaries(const Call& call, const Pool& keys) {

@@ -70,20 +70,28 @@ int64_t read_int(const Call& call, const char* name, int64_t least, int64_t most
 /// A number up to `most` for which 0 means none, so that no other value may become 0.
 float read_limit(const Call& call, const char* name, double most);
 
-enum class Side : uint8_t { kKeys, kValues };
+constexpr auto kFormats = [] {
+  std::array<Format, static_cast<size_t>(Format::kCount)> all{};
+  for (size_t i = 0; i < all.size(); ++i) all[i] = static_cast<Format>(i);
+  return all;
+}();
 
+std::string_view name_of(Dtype dtype);
+std::string_view name_of(Format format);
 Format parse_format(std::string_view name, Side side);
 /// With no name, summaries are absent.
 Summaries parse_selector(std::string_view name, int64_t anchors);
 
 /// Bytes of one head of one block.
-int64_t head_bytes(Format format, int channels, int64_t block_size);
 int64_t summary_bytes(const Summaries& summaries, int channels, int64_t block_size);
 
 /// `channels` is 0 where only a float pool's shape can tell it.
 Pool read_pool(const Call& call, Side side, int64_t channels);
 void require_same_blocks(const Pool& keys, const Pool& values);
 Paging read_paging(const Call& call, const Pool& pool, bool with_tokens);
+Ints<2> read_exact_bounds(const Call& call, const Paging& paging);
+/// Those of the tokens that `paging` finds in `keys` and `values`. A latent cache has no `values`.
+Copies read_copies(const Call& call, const Paging& paging, const Pool& keys, const Pool* values);
 Summaries read_summaries(const Call& call, const Pool& keys);
 
 /// Reads `q`, the key pool, the step and the options that decide scores.

@@ -39,7 +39,11 @@ void update(Call& call, const Kernels& kernels) {
   params.starts = read_ints(call, "starts", {{"batch", params.paging.batch()}});
   params.check_history = call.get<bool>("check_history");
   params.centres = {params.starts.given, call.get<bool>("holds_first_key")};
+  if (call.find<Tensor>("exact_k_pool") == nullptr) return kernels.update(params);
+  require(params.k.bytes.given, "exact_k_pool is given, but k is None");
+  params.copies = read_copies(call, params.paging, params.k_pool, params.v ? &params.v_pool : nullptr);
   kernels.update(params);
+  kernels.update(params.of_copies());
 }
 
 void get(Call& call, const Kernels& kernels) {
@@ -91,6 +95,10 @@ AttendParams read_attention(Call& call) {
   params.scoring.query_first_keys = read_ints(call, "query_first_keys", {{"tokens", tokens}});
   require(!(params.scoring.tree_mask && params.scoring.query_first_keys),
           "tree_mask cannot be combined with query_first_keys");
+  if (const Ints<1> exact = read_ints(call, "exact_tokens", {{"tokens", tokens, true}})) {
+    params.copies = read_copies(call, params.paging, params.k_pool, params.latent ? nullptr : &params.v_pool);
+    params.scoring.exact = {exact, read_exact_bounds(call, params.paging)};
+  }
   params.precise = call.get<bool>("precise") || params.scoring.rope_cos;
   params.out = rows_of(new_tensor(call, params.q.dtype, {tokens, heads, channels}));
   params.lse = view_of<float, 2>(new_tensor(call, Dtype::kF32, {tokens, heads}));
@@ -293,8 +301,14 @@ std::span<const Operator, kOperatorCount> operators() {
       "Tensor? k_positions=None, ";
   static const std::string pools = "Tensor q, Tensor k_pool, Tensor? v_pool, " + step + formats + "int v_head_dim=0, " +
                                    scoring + "Tensor? relative_values=None, Tensor? sink_logits=None, ";
-  static const std::string attention =
-      pools + "Tensor? visible=None, Tensor? use_visible=None, bool precise=False, Tensor? query_first_keys=None";
+  static const std::string copy_table = "Tensor? exact_table=None, Tensor? exact_bounds=None";
+  static const std::string written_copies =
+      "Tensor(d!)? exact_k_pool=None, Tensor(e!)? exact_v_pool=None, " + copy_table;
+  static const std::string reading =
+      "Tensor? use_visible=None, bool precise=False, Tensor? query_first_keys=None, Tensor? exact_k_pool=None, "
+      "Tensor? exact_v_pool=None, " +
+      copy_table + ", Tensor? exact_tokens=None";
+  static const std::string attention = pools + "Tensor? visible=None, " + reading;
   static const std::string choice =
       "int anchors=4, int keep_sink=64, int keep_local=256, float budget_share=0.0, float top_p=0.0, int preselect=0, ";
   static const std::string memory = "Tensor? importance=None, Tensor? modes=None, Tensor? reused=None";
@@ -302,7 +316,8 @@ std::span<const Operator, kOperatorCount> operators() {
       {"update",
        "(Tensor(a!)? k_pool, Tensor(b!)? v_pool, Tensor? k, Tensor? v, " + step + formats + released +
            ", Tensor(c!)? summaries=None, str selector='', int anchors=4, Tensor? starts=None, "
-           "bool check_history=False, bool holds_first_key=True) -> ()",
+           "bool check_history=False, bool holds_first_key=True, " +
+           written_copies + ") -> ()",
        update},
       {"get",
        "(Tensor k_pool, Tensor? v_pool, Tensor block_table, Tensor cache_seqlens, int sequence, SymInt start, "
@@ -319,8 +334,8 @@ std::span<const Operator, kOperatorCount> operators() {
            ") -> (Tensor, Tensor, Tensor, Tensor)",
        prefill},
       {"_retrieve",
-       "(Tensor summaries, str selector, int lists, int budget, SymInt width, " + pools + choice + memory +
-           ", Tensor? use_visible=None, bool precise=False, Tensor? query_first_keys=None) -> (Tensor, Tensor, Tensor)",
+       "(Tensor summaries, str selector, int lists, int budget, SymInt width, " + pools + choice + memory + ", " +
+           reading + ") -> (Tensor, Tensor, Tensor)",
        retrieve},
       {"merge", "(Tensor outs, Tensor lses) -> (Tensor, Tensor)", merge},
       {"_mass",
@@ -340,7 +355,8 @@ std::span<const Operator, kOperatorCount> operators() {
       {"_decode",
        "(Tensor q, Tensor k, Tensor? v, Tensor(a!) k_pool, Tensor(b!)? v_pool, " + step +
            "str k_format, str v_format, int v_head_dim, float scale, " + released +
-           ", int window=0, Tensor(c!)? summaries=None, str selector='', int anchors=4) -> (Tensor, Tensor)",
+           ", int window=0, Tensor(c!)? summaries=None, str selector='', int anchors=4, " + written_copies +
+           ", Tensor? exact_tokens=None) -> (Tensor, Tensor)",
        decode},
   }};
   return all;

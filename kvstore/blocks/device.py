@@ -46,6 +46,9 @@ class DevicePool(Pool):
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         super().__init__(geometry, DeviceMemory(geometry.region_bytes(), device), device)
 
+    def in_memory(self, geometry: Geometry) -> Pool:
+        return DevicePool(geometry, self.device)
+
     def copy_blocks(self, sources: "array[int]", targets: "array[int]") -> None:
         if len(sources) == 1:  # needs no index on the device
             return super().copy_blocks(sources, targets)

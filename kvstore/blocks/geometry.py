@@ -1,6 +1,6 @@
 """What a cache's blocks hold, and the checks of the tensors that must fit them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from ..errors import checked_bool, checked_int, checked_tensor
 from ..native.formats import FLOAT_DTYPES, LARGEST_HEAD_DIM, KVDtype, RowLayout, parse_kv_dtype
 
 BLOCK_SIZES = (32, 64, 128, 256)
+MOST_EXACT_TOKENS = 2**20  # a static step's table has room for them all
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Geometry:
     block_size: int
     selector: str = ""  # that the summaries serve; empty without retrieval
     anchors: int = 0
+    exact_tokens: int = 0  # 0 where nothing is quantized
 
     @classmethod
     def checked(
@@ -38,6 +40,16 @@ class Geometry:
         if (block_size := checked_int("block_size", block_size, -(2**63))) not in BLOCK_SIZES:
             raise ValueError(f"block_size is {block_size}, but must be 32, 64, 128 or 256")
         return cls(layers, heads, head_dim, v_head_dim, v_from_k, formats, block_size)
+
+    def with_exact_tokens(self, count: Any) -> "Geometry":
+        count = checked_int("exact_tokens", count, 0, MOST_EXACT_TOKENS)
+        return self if self.of_copies.formats == self.formats else replace(self, exact_tokens=count)
+
+    @property
+    def of_copies(self) -> "Geometry":
+        """That of the exact copies. f16 has three bits more than bf16, which keys with a large offset need."""
+        keys, values = (name if name in FLOAT_DTYPES else "f16" for name in self.formats)
+        return replace(self, formats=(keys, values), selector="", anchors=0, exact_tokens=0)
 
     @property
     def layouts(self) -> list[RowLayout]:

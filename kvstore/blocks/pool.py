@@ -69,6 +69,11 @@ class Pool:
         self.parts: list[list[torch.Tensor]] = []  # for each layer: keys, values, summaries as [blocks, heads, bytes]
         self.storage: list[Storage] = []
         self.wants_grad = [False] * geometry.num_layers  # whether a layer's newest keys or values require a gradient
+        self.copies = self.in_memory(geometry.of_copies) if geometry.exact_tokens else None
+
+    def in_memory(self, geometry: Geometry) -> "Pool":
+        """Another pool on this one's device."""
+        return Pool(geometry)
 
     def reserve(self, blocks: int, exactly: bool = False) -> None:
         """Have room for that many blocks, and unless `exactly` for more to come."""
@@ -112,7 +117,7 @@ class Pool:
     def write(
         self, layer: int, step: Step, k: torch.Tensor, v: torch.Tensor | None, starts: torch.Tensor | None = None
     ) -> None:
-        """Store the step's tokens: at the end of each sequence, or from `starts` on."""
+        """Store the step's tokens: at the end of each sequence, or from `starts` on and without their copies."""
         wants_grad = k.requires_grad or (v is not None and v.requires_grad)
         if wants_grad != self.wants_grad[layer]:
             self.wants_grad[layer] = wants_grad
@@ -126,22 +131,34 @@ class Pool:
             more.update(released_blocks=step.released_blocks, sink_blocks=step.sink_blocks)
         if starts is not None or not step.holds_first_key:
             more.update(starts=starts, holds_first_key=step.holds_first_key)
+        if self.copies and starts is None:
+            more.update(self.copies.as_copies(layer, step))
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
         call(torch.ops.kvstore.update.default, k_pool, v_pool, k, v, *paging, *geometry.formats, **more)
 
-    def attention_inputs(self, layer: int, step: Step, q: torch.Tensor) -> tuple[Any, ...]:
-        """The leading arguments of the attend operator."""
+    def as_copies(self, layer: int, step: Step) -> dict[str, Any]:
+        """The operators' arguments for this pool of exact copies."""
+        k_pool, v_pool, _ = self.storage[layer]
+        tables = {"exact_table": step.exact_table, "exact_bounds": step.exact_bounds}
+        return {"exact_k_pool": k_pool, "exact_v_pool": v_pool, **tables}
+
+    def run_attention(
+        self, operator: Any, rule: Iterable[Any], layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]
+    ) -> Any:
+        """Call an operator that takes the attend operator's arguments after a `rule` of its own."""
         if self.wants_grad[layer] and not q.requires_grad:
             q = q + _GRADIENT_PROBE
+        if self.copies:
+            arguments = {**self.copies.as_copies(layer, step), "exact_tokens": step.exact_tokens, **arguments}
         geometry, (k_pool, v_pool, _) = self.geometry, self.storage[layer]
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
-        return q, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim
+        return call(operator, *rule, q, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, **arguments)
 
     def attend(
         self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the output and the LSE. `arguments` are the operator's."""
-        return call(torch.ops.kvstore.attend.default, *self.attention_inputs(layer, step, q), **arguments)
+        return self.run_attention(torch.ops.kvstore.attend.default, (), layer, step, q, arguments)
 
     def decode(
         self, layer: int, step: Step, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, scale: float
@@ -153,8 +170,10 @@ class Pool:
         geometry, (k_pool, v_pool, summaries) = self.geometry, self.storage[layer]
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
         more: tuple[Any, ...] = () if step.window is None else (step.released_blocks, step.sink_blocks, step.window)
-        if summaries is not None:
-            more = *(more or (None, 0, 0)), summaries, geometry.selector, geometry.anchors
+        if summaries is not None or self.copies:
+            more = *(more or (None, 0, 0)), summaries, geometry.selector, geometry.anchors or 1
+        if self.copies:
+            more = *more, *self.copies.storage[layer][:2], step.exact_table, step.exact_bounds, step.exact_tokens
         return _DECODE(q, k, v, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, scale, *more)[0]
 
     def read(self, layer: int, step: Step, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -201,10 +220,10 @@ class Pool:
         for index, layout in enumerate(self.layouts):
             rows_end = self.block_size * layout.row_bytes
             spans = [(slot * layout.row_bytes, rows_end)]
-            if layout.header_bytes:
-                spans.append((rows_end - (-slot // HEADER_TOKENS) * layout.header_bytes, self._head_bytes[index]))
-                if length == 1 and holds_first_key:  # the first centre is made from the second key
-                    spans.append((rows_end, rows_end + layout.header_bytes // 2))
-            for layer in self.parts:
-                for start, stop in spans:
+            spans.append((rows_end - (-slot // HEADER_TOKENS) * layout.header_bytes, self._head_bytes[index]))
+            for field in layout.header if length == 1 and holds_first_key else ():
+                if not field.of_first_key:
+                    spans.append((rows_end + field.offset_bytes, rows_end + field.offset_bytes + field.size_bytes))
+            for start, stop in spans:
+                for layer in self.parts if start < stop else ():
                     layer[index][block, :, start:stop].zero_()

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..errors import LONGEST_SEQUENCE, CacheFullError, checked_bool, checked_int
 from ..native.formats import HEADER_TOKENS
 from .allocator import block_ids
 from .pool import Pool
-from .step import Sequence, Step
+from .staging import upload
+from .step import Sequence, Span, Step, StepShape
 
 ROLLBACK_TOKENS = 256  # kept behind a window, so that speculation can be undone
 
@@ -61,6 +63,19 @@ class Sequences:
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
+
+    @property
+    def used_bytes(self) -> int:
+        return self.used * self.pool.block_bytes
+
+    def copy_arrays(self, spans: list[Span], shape: StepShape) -> dict[str, Any]:
+        """What a step needs to find the exact copies, where there are any."""
+        return {}
+
+    def overwrite(self, layer: int, sequence: Sequence, start: int, k: torch.Tensor, v: torch.Tensor | None) -> None:
+        self.unshare(sequence, start, start + len(k))
+        step = Step(self, [Span.at_end(sequence, len(k))]).send(self.pool.device)
+        self.pool.write(layer, step, k, v, upload([start], self.pool.device))
 
     def find(self, seq: Any) -> Sequence:
         found = self.live.get(seq if type(seq) is int else checked_int("seq", seq, -(2**63), 2**63))

@@ -27,6 +27,8 @@ class Sequence:
     holds_first_key: bool = True  # False for a later shard of a sequence, whose key 0 is no attention sink
     retrieval: Any = None  # its `RetrievalState`, once it has one
     pinned: "Sequence | None" = None  # itself as it was, while a call may yet be undone
+    copy: "Sequence | None" = None  # with `exact_tokens`: its first and latest tokens, in the pool of copies
+    gap: range = range(0)  # tokens that have no copy
 
 
 class Span(NamedTuple):
@@ -66,12 +68,16 @@ class Step:
         cache_seqlens: [batch], the step's own tokens included
         cu_seqlens_q: [batch + 1]
         released_blocks: [batch] in a cache with a window, or else None: blocks left out of each row of the table
+        exact_table, exact_bounds, exact_tokens: the operators' arguments in a cache with exact copies, or else None
     """
 
     block_table: torch.Tensor
     cache_seqlens: torch.Tensor
     cu_seqlens_q: torch.Tensor
     released_blocks: torch.Tensor | None = None
+    exact_table: torch.Tensor | None = None
+    exact_bounds: torch.Tensor | None = None
+    exact_tokens: torch.Tensor | None = None
     query_first_keys: torch.Tensor | None = None  # [tokens], where padding or chunks shorten the window
     # Set where some queries read only what is selected for them:
     sparse_sequences: torch.Tensor | None = None  # [batch]: 1 for their sequences
@@ -108,6 +114,7 @@ class Step:
         }
         if self.window is not None:
             self.arrays["released_blocks"] = np.array([span.sequence.released for span in spans] + unused, np.int32)
+        self.arrays.update(owner.copy_arrays(spans, self.shape))
 
     def named_arrays(self, key: Any = None) -> dict[Any, np.ndarray]:
         """What must be on the device, under names that start with `key`."""
@@ -128,6 +135,8 @@ class Step:
         self.adopt(self.staging.fill(arrays))
         if not self.static:
             mark_dynamic(self.block_table, 0, 1)
+            if self.exact_table is not None:
+                mark_dynamic(self.exact_table, 0, 1)
         return self
 
     def require_fresh(self, owner: Any) -> None:

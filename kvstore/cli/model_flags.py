@@ -39,6 +39,12 @@ def add_cache_flags(parser: argparse.ArgumentParser) -> Any:
     cache.add_argument(
         "--kv-dtype", type=_formats, default="auto", metavar="FORMAT[,FORMAT]", help="one format, or keys,values"
     )
+    cache.add_argument(
+        "--exact-tokens",
+        type=at_least(0),
+        metavar="N",
+        help="latest tokens that are read in 16 bits (default: 128 below 8 bits, else 0)",
+    )
     reach = cache.add_mutually_exclusive_group()
     reach.add_argument("--sparse-budget", type=_budget, metavar="N", help="keys read per new token, or their share")
     reach.add_argument("--stream-window", type=at_least(1), metavar="N", help="keep 4 first and N latest tokens")
@@ -58,6 +64,8 @@ def cache_options(arguments: argparse.Namespace) -> dict[str, Any]:
     if str(arguments.kv_dtype).lower() != "auto":
         parse_kv_dtype(arguments.kv_dtype)
         options["kv_dtype"] = arguments.kv_dtype
+    if arguments.exact_tokens is not None:
+        options["exact_tokens"] = arguments.exact_tokens
     if budget is not None or mass is not None:
         options["sparse"] = Sparse(1.0 if budget is None else budget, prefill_mass=mass)
     if window is not None:

@@ -69,11 +69,12 @@ class ShardedKVCache:
         offload: str | os.PathLike[str] | None = None,
         shard: Literal["heads", "tokens"] = "heads",
         group: "dist.ProcessGroup | None" = None,
+        exact_tokens: int = 0,
     ) -> None:
         self.device, self.shard = torch_device(device), shard
         self._ranks = Ranks(group, self.device)
         options: dict[str, Any] = {"v_head_dim": v_head_dim, "v_from_k": v_from_k, "block_size": block_size}
-        options.update(window=window, sink_tokens=sink_tokens, sparse=sparse)
+        options.update(window=window, sink_tokens=sink_tokens, sparse=sparse, exact_tokens=exact_tokens)
 
         def make() -> dict[str, Any]:
             if shard not in tuple(_SHARDS):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..cache import KVCache
+from ..files.copies import COPIES
 from ..options import RelativeBias, RelativeKV
 from ..retrieval.settings import Sparse
 from .ranks import Ranks
@@ -12,6 +13,7 @@ from .shards import Options, ShardedStep, Shards, Tensors
 
 # The dimension of a saved tensor that counts heads, by the first word of its name.
 _HEAD_DIMS = {"keys": 1, "values": 1, "centres": 1, "first_key": 1, "importance": 1, "anchors": 1, "choice": 0}
+_HEAD_DIMS |= dict.fromkeys(COPIES, 1)
 
 
 def _check_sparse(sparse: Any) -> None:

@@ -114,12 +114,25 @@ class Part:
                 given = None if k_positions is None else k_positions[self.rows[:, None], self.key_positions]
                 own["q_positions"] = places.int() if q_positions is None else q_positions[self.tokens]
                 own["k_positions"] = key_places.int() if given is None else given
+        if self.local.exact_tokens:
+            own["exact_tokens"] = self._exact_tokens if tree is None else self._exact_from(self._places(tree)[0])
         if "alibi_slopes" in own and len(own["alibi_slopes"]) > 1:
             own["alibi_slopes"] = own["alibi_slopes"][self.rows]
         if "visible" in own:
             index = index_of(own["visible"][self.tokens], self.turns, self.ranks)
             own["visible"] = index.where(index < self.step.cache_seqlens[self.stretch_of_token, None, None], -1).int()
         return own
+
+    @cached_property
+    def _exact_tokens(self) -> torch.Tensor:
+        return self._exact_from(self.positions)
+
+    def _exact_from(self, places: torch.Tensor) -> torch.Tensor:
+        """For each query, how many of the rank's keys lie in its exact window, up to where the kernel places it."""
+        earliest, turns = (places - self.local.exact_tokens + 1).clamp(min=0), self.turns.flatten()
+        rounds, rest = earliest // (RUN_TOKENS * self.ranks), earliest % (RUN_TOKENS * self.ranks)
+        first_index = rounds * RUN_TOKENS + (rest - turns * RUN_TOKENS).clamp(0, RUN_TOKENS)
+        return (self._counted_from([s.keys - s.queries for s in self.stretches]) - first_index + 1).int()
 
     def _own_mask(self, mask: torch.Tensor) -> torch.Tensor:
         if mask.shape[2] == 1:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-# Whole blocks of any size. `rot4` restarts its chain of centres this often, so a rank stores what one process would.
-RUN_TOKENS = 256
+# Whole blocks of any size. Runs are encoded independently, so a rank stores what one process would.
+from ..native.formats import RUN_TOKENS
 
 
 class Deal(NamedTuple):

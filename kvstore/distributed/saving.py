@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..files.container import FilePath, write_file
+from ..files.container import FilePath
+from ..files.copies import checked_gap
 from ..files.sequence import (
     checked_tokens,
     decode_description,
@@ -10,6 +11,7 @@ from ..files.sequence import (
     read_description,
     read_sequence_file,
     saved_geometry,
+    write_sequence_file,
 )
 from .heads import HeadShards
 from .shards import Shards, Tensors
@@ -28,9 +30,8 @@ def save(shards: Shards, path: FilePath, seq: int, length: int) -> None:
         if parts is not None:
             description = decode_description(own)
             description.update(num_kv_heads=shards.kv_heads, length=length)
-            write_file(
-                path, shards.join_saved(seq, length, parts) | {"description": encode_description(description)}, {}
-            )
+            whole = shards.join_saved(seq, length, parts)
+            write_sequence_file(path, whole | {"description": encode_description(description)})
 
     shards.ranks.gather(write)
 
@@ -44,6 +45,7 @@ def load(shards: Shards, path: FilePath) -> tuple[int, int]:
         whole = read_sequence_file(path)
         description, length, released = read_description(whole, whole_geometry(shards))
         checked_tokens(shards.local.pool, whole, length, released, shards.kv_heads)
+        checked_gap(whole, shards.local.geometry, length, shards.kv_heads)
         if not isinstance(shards, HeadShards):
             if released:
                 raise ValueError(f"{path} lacks tokens released behind a window, which shard='tokens' cannot have")

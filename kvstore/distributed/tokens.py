@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from ..blocks.copies import CopiedSequences
 from ..blocks.host import HOST
 from ..blocks.step import Step
 from ..cache import KVCache, retrieval_of, sparsity_of
@@ -16,6 +17,7 @@ from ..options import operator_arguments
 from ..retrieval.selection import Queries
 from ..retrieval.settings import Sparse, lists_of
 from . import retrieval
+from .copies import join_copies, split_copies
 from .parts import Part, cut, local_step, retrieved_share
 from .ranks import Ranks
 from .runs import Deal, position_of
@@ -56,7 +58,7 @@ class TokenShards(Shards):
             self.local.update(layer, own, k[tokens], None if v is None else v[tokens])
 
     def _writes(self, step: ShardedStep) -> list[tuple[Step, torch.Tensor]]:
-        """One call cannot write both sequences that start here and others, as `rot4` sets key 0 apart."""
+        """One call cannot write both sequences that start here and others, as centred formats set key 0 apart."""
         groups: dict[bool, list[tuple[tuple[int, int, int], torch.Tensor]]] = {}
         stop = 0
         for row, (seq, length, count) in enumerate(zip(step.seqs, step.lengths, step.counts, strict=True)):
@@ -162,6 +164,9 @@ class TokenShards(Shards):
             whole[name] = self.local.pool.scratch((layers, heads, entries, size), whole[name].dtype)
             for rank, part in enumerate(parts):
                 whole[name][:, :, self._entries(seq, rank, length, TOKENS_EACH[name])] = part[name]
+        if isinstance(sequences := self.local.sequences, CopiedSequences):
+            deals = [self._deal(seq, rank) for rank in range(self.ranks.count)]
+            whole |= join_copies(parts, deals, length, sequences.unneeded(length))
         return whole
 
     def split_saved(self, seq: int, length: int, whole: Tensors) -> Tensors:
@@ -172,7 +177,7 @@ class TokenShards(Shards):
         }
         if "centres" in own:  # in a later shard, key 0 has the centre of its neighbours
             own["first_key"] = whole["first_key"] if self._deal(seq).turn == 0 else own["centres"][:, :, :1]
-        return own
+        return own | split_copies(whole, self._deal(seq), length)
 
 
 def _by_token(parts: list[Part], choose: Callable[[Part], torch.Tensor], tokens: int, lists: int) -> torch.Tensor:

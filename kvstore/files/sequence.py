@@ -12,7 +12,8 @@ from ..blocks.step import Sequence, Span, Step
 from ..errors import CorruptFileError, checked_int
 from ..native.formats import HEADER_TOKENS
 from ..retrieval.importance import summarize
-from .container import FilePath, Tensors, expect_tensor, read_file
+from .container import FilePath, Tensors, expect_tensor, read_file, write_file
+from .copies import GAP, checked_gap, export_copies, import_copies
 from .retrieval import export_state, read_state, restore_anchors
 from .tokens import fields_of, flat_shape, gather_tokens, scatter_tokens
 
@@ -29,6 +30,10 @@ def encode_description(description: dict[str, Any]) -> torch.Tensor:
 
 def decode_description(tensors: Tensors) -> Any:
     return json.loads(expect_tensor(tensors, "description", torch.uint8, (None,)).cpu().numpy().tobytes())
+
+
+def write_sequence_file(path: FilePath, tensors: Tensors) -> None:
+    write_file(path, tensors, {}, 2 if GAP in tensors else 1)
 
 
 def read_sequence_file(path: FilePath) -> dict[str, torch.Tensor]:
@@ -50,9 +55,20 @@ def export_sequence(sequences: Sequences, sequence: Sequence, first_column: int 
         sinks = gather_tokens(pool, blocks, gone.start, key_zero=True)
         rest = gather_tokens(pool, blocks[sequences.sink_blocks :], sequence.length - gone.stop, False)
         tensors = {name: torch.cat([sinks[name], rest[name]], 2) for name in sinks}
-    state, described = export_state(sequences, sequence)
+    if "centres" in tensors and tensors["centres"].numel() and sequence.length % HEADER_TOKENS:
+        _drop_unused_centres(sequences, sequence, tensors["centres"][:, :, -1])
+    (state, described), copies = export_state(sequences, sequence), export_copies(sequences, sequence)
     description = {**saved_geometry(pool.geometry), "length": sequence.length, "released": [gone.start, gone.stop]}
-    return {"description": encode_description(description | described), **tensors, **state}
+    return {"description": encode_description(description | described), **tensors, **state, **copies}
+
+
+def _drop_unused_centres(sequences: Sequences, sequence: Sequence, last: torch.Tensor) -> None:
+    """A header's first finite key, other than key 0, sets its centre. If none is left, a truncated one did."""
+    pool, length = sequences.pool, sequence.length
+    start = max(length - length % HEADER_TOKENS, int(sequence.holds_first_key))
+    step = Step(sequences, [Span.at_end(sequence, 0)]).send(pool.device)
+    for layer, centres in enumerate(last):
+        centres[pool.read(layer, step, start, length)[0][..., 0].isnan().all(0).cpu()] = 0
 
 
 def import_sequence(sequences: Sequences, tensors: Tensors, twin: Sequence | None = None, shared: int = 0) -> Sequence:
@@ -61,6 +77,7 @@ def import_sequence(sequences: Sequences, tensors: Tensors, twin: Sequence | Non
     pool.reserve(1)
     description, length, saved_gone = read_description(tensors, saved_geometry(pool.geometry))
     flat = checked_tokens(pool, tensors, length, saved_gone, pool.heads)
+    gap = checked_gap(tensors, pool.geometry, length, pool.heads)
     try:
         state, anchors = read_state(pool, tensors, description, length) if pool.geometry.selector else (None, {})
     except (KeyError, TypeError, ValueError) as error:
@@ -79,6 +96,7 @@ def import_sequence(sequences: Sequences, tensors: Tensors, twin: Sequence | Non
         sequence.length, sequence.released = length, len(gone) // pool.block_size
         if saved_gone and saved_gone.start < gone.start:
             sequence.hole_start, sequences.has_holes = saved_gone.start, True
+        import_copies(sequences, sequence, tensors, gap, twin, start)
         if not start:
             scatter_tokens(pool, sequence.blocks, flat, range(min(saved_gone.start, gone.start)))
         if (start := max(start, gone.stop)) < length:

@@ -9,6 +9,7 @@ from ..blocks.sequences import Sequences
 from ..blocks.step import Sequence
 from ..errors import CorruptFileError
 from .container import Tensors, expect_tensor
+from .copies import COPIES, GAP
 from .sequence import export_sequence, import_sequence
 from .tokens import TOKENS_EACH
 
@@ -18,6 +19,7 @@ Saved = Mapping[tuple[str, str], Tensors]  # by the sequence's number, and by a 
 def export_sequences(sequences: Sequences, members: list[Sequence]) -> Iterator[dict[str, torch.Tensor]]:
     """One that starts with an earlier one's blocks lacks their tokens, and has `shared`: [which one, how many]."""
     first_holders: dict[int, int] = {}
+    gaps: list[list[int]] = []
     for number, sequence in enumerate(members):
         columns = next(
             (n for n, block in enumerate(sequence.blocks) if block not in first_holders), len(sequence.blocks)
@@ -35,11 +37,38 @@ def export_sequences(sequences: Sequences, members: list[Sequence]) -> Iterator[
         ):
             columns = 0
         tensors = export_sequence(sequences, sequence, columns)
+        gaps.append(tensors[GAP].tolist() if GAP in tensors else [])
         if columns:
-            tensors["shared"] = torch.tensor([source, min(columns * sequences.block_size, kept)], device="cpu")
+            shared = min(columns * sequences.block_size, kept)
+            tensors["shared"] = torch.tensor([source, shared], device="cpu")
+            if gaps[number] and gaps[number] == gaps[source]:
+                _leave_out_copies(tensors, shared + sequence.length - kept)
         for block in sequence.blocks[columns:]:
             first_holders.setdefault(block, number)
         yield tensors
+
+
+def _leave_out_copies(tensors: dict[str, torch.Tensor], position: int) -> None:
+    """Those before `position` are the source's. `exact_shared` says how many they are."""
+    start, stop = tensors[GAP].tolist()
+    count = max(position - (stop - start), min(start, position))
+    tensors.update({name: tensors[name][:, :, count:] for name in COPIES if name in tensors})
+    tensors["exact_shared"] = torch.tensor([count], device="cpu")
+
+
+def _whole_copies(saved: Saved, number: int, part: str) -> dict[str, torch.Tensor]:
+    tensors = saved[str(number), part]
+    copies, stop = {name: tensors[name] for name in COPIES if name in tensors}, _shared_copies(tensors)
+    while stop and (source := _shared(tensors, number))[1]:
+        tensors = saved[str(number := source[0]), part]
+        start = min(_shared_copies(tensors), stop)
+        copies = {name: torch.cat([tensors[name][:, :, : stop - start], own], 2) for name, own in copies.items()}
+        stop = start
+    return copies
+
+
+def _shared_copies(tensors: Tensors) -> int:
+    return int(expect_tensor(tensors, "exact_shared", torch.int64, (1,))) if "exact_shared" in tensors else 0
 
 
 def _shared(tensors: Tensors, number: int) -> tuple[int, int]:
@@ -53,7 +82,7 @@ def _shared(tensors: Tensors, number: int) -> tuple[int, int]:
 
 def _whole(saved: Saved, number: int, part: str) -> Tensors:
     """A sequence's tensors, with the tokens that it shares put back."""
-    own = dict(saved[str(number), part])
+    own = {**saved[str(number), part], **_whole_copies(saved, number, part)}
     pieces = {name: [own[name]] for name in TOKENS_EACH if name in own}
     tensors: Tensors = own
     number, stop = _shared(own, number)

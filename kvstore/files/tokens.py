@@ -33,10 +33,9 @@ def fields_of(pool: Pool) -> dict[str, Field]:
         for part, (name, layout) in enumerate(zip(("keys", "values"), pool.layouts, strict=False))
     }
     keys = pool.layouts[0]
-    if keys.header_bytes:
-        headers, half = pool.block_size * keys.row_bytes, keys.header_bytes // 2
-        fields["centres"] = Field(0, torch.float16, HEADER_TOKENS, headers, 2 * half, half)
-        fields["first_key"] = Field(0, torch.float16, HEADER_TOKENS, headers + half, 2 * half, half, first_only=True)
+    for name, dtype, offset, size, of_first_key in keys.header:
+        offset += pool.block_size * keys.row_bytes
+        fields[name] = Field(0, dtype, HEADER_TOKENS, offset, keys.header_bytes, size, of_first_key)
     return fields
 
 
@@ -53,11 +52,6 @@ def gather_tokens(pool: Pool, blocks: Sequence[int], tokens: int, key_zero: bool
         flat[name] = pool.scratch(shape, field.dtype)
         for stored, entries in _matching_views(pool, field, blocks, flat[name]):
             entries.copy_(stored)
-    if "centres" in flat and tokens % HEADER_TOKENS:
-        # A header's first finite key, other than key 0, sets its centre. If none is left, a truncated one did.
-        rows = flat["keys"][:, :, max(tokens - tokens % HEADER_TOKENS, key_zero) :]
-        exponents = (rows[..., 1] << 1) | (rows[..., 0] >> 7)  # of each row's first bf16 scale
-        flat["centres"][:, :, -1].masked_fill_((exponents == 0xFF).all(2, keepdim=True), 0)
     return flat
 
 

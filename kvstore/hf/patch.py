@@ -40,6 +40,7 @@ def patch(
     offload: str | os.PathLike[str] | None = None,
     on_attend: Callable[..., torch.Tensor | None] | None = None,
     compile: bool = False,
+    exact_tokens: int | None = None,
 ) -> Model:
     """Make `model` keep its keys and values in a paged cache, in place, and return it.
 
@@ -59,11 +60,12 @@ def patch(
                 f"compile=True cannot be combined with {setting}, which needs Python inside a step: compile"
                 " model.forward by hand instead"
             )
+    options = Options(kv_dtype, block_size, max_tokens, sparse, streaming, offload, on_attend, compile, exact_tokens)
     target = unwrap(model)
     earlier: Patch | None = vars(target).get(PATCH_ATTRIBUTE)
     unpatch(target)
     try:
-        _install(target, Options(kv_dtype, block_size, max_tokens, sparse, streaming, offload, on_attend, compile))
+        _install(target, options)
     except BaseException:
         if earlier is not None:
             _install(target, earlier.options)

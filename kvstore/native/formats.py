@@ -1,17 +1,20 @@
-"""The names of the storage formats, and how many bytes each takes."""
+"""The table of storage formats, as the native code states it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from .. import _C
 
-FLOAT_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-FORMATS = (*FLOAT_DTYPES, "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "rot4")
+FORMAT_BITS = {name: bits for name, bits, _ in _C.formats()}  # of a value's code, without scales
+FORMATS = tuple(FORMAT_BITS)
+FLOAT_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, kind) for name, _, kind in _C.formats() if kind != "uint8"}
 LARGEST_FLOAT32 = torch.finfo(torch.float32).max
-LARGEST_HEAD_DIM = 576
-GROUP_CHANNELS = 32  # channels that share a scale
-HEADER_TOKENS = 32  # tokens that share a header
+LARGEST_HEAD_DIM = _C.LARGEST_HEAD_DIM
+GROUP_CHANNELS = _C.GROUP_CHANNELS  # channels that share a scale
+HEADER_TOKENS = _C.HEADER_TOKENS  # tokens that share a header
+RUN_TOKENS = _C.RUN_TOKENS  # what is stored of a token depends on none before its run
 
 FormatName = str | torch.dtype
 KVDtype = FormatName | tuple[FormatName, FormatName]
@@ -38,6 +41,14 @@ def parse_kv_dtype(kv_dtype: KVDtype) -> tuple[str, str]:
     return _parse_format(kv_dtype[0]), _parse_format(kv_dtype[1])
 
 
+class HeaderField(NamedTuple):
+    name: str  # in a file
+    dtype: torch.dtype
+    offset_bytes: int
+    size_bytes: int
+    of_first_key: bool  # it is used only in a sequence's first header; the other fields serve the keys after that one
+
+
 @dataclass(frozen=True)
 class RowLayout:
     """One head of one block: a row for each slot, then a header for each `HEADER_TOKENS` slots."""
@@ -45,12 +56,13 @@ class RowLayout:
     dtype: torch.dtype  # uint8 where quantized
     row_bytes: int
     header_bytes: int
+    header: tuple[HeaderField, ...]
 
     @classmethod
     def of(cls, format: str, channels: int, *, keys: bool) -> "RowLayout":
-        if format in FLOAT_DTYPES:
-            return cls(FLOAT_DTYPES[format], channels * FLOAT_DTYPES[format].itemsize, 0)
-        return cls(torch.uint8, *_C.quantized_layout(format, keys, channels))
+        row_bytes, header_bytes, fields = _C.row_layout(format, keys, channels)
+        header = tuple(HeaderField(field[0], getattr(torch, field[1]), *field[2:]) for field in fields)
+        return cls(FLOAT_DTYPES.get(format, torch.uint8), row_bytes, header_bytes, header)
 
     def head_bytes(self, block_size: int) -> int:
         return block_size * self.row_bytes + block_size // HEADER_TOKENS * self.header_bytes

@@ -22,6 +22,8 @@ STORAGE_ERRORS = {
     "q4_1": 0.10,
     "q4_0": 0.12,
     "rot4": 0.13,
+    "rot3": 0.24,
+    "rot2": 0.45,
 }
 # Between them these use every instruction that the CUDA kernels spell out themselves.
 SHORT_FORMATS = ("f16", "bf16", "q5_0", "rot4")

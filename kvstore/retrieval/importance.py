@@ -46,7 +46,7 @@ def checked_importance(values: Any, length: int, kv_heads: int, device: torch.de
 @torch.no_grad()
 def observe(pool: Pool, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]) -> None:
     """Add the queries' dense attention weights to each key's importance."""
-    lse = pool.attend(layer, step, q, arguments)[1]
+    lse = pool.attend(layer, step, q, {**arguments, "exact_tokens": None})[1]  # of the scores that are summed below
     mass = lse.new_empty(step.shape.batch, q.shape[1], step.longest)
     inputs = q, pool.storage[layer].k_pool, lse, step.block_table, step.cache_seqlens, step.cu_seqlens_q
     scoring = {"precise": arguments.get("precise", False), **scoring_arguments(arguments)}

@@ -9,7 +9,6 @@ from .. import _C
 from ..blocks.pool import Pool
 from ..blocks.step import Step
 from ..errors import LONGEST_SEQUENCE
-from ..native.operators import call
 from .settings import Sparse, reads_sparsely
 
 TILE_TOKENS: int = _C.PREFILL_TILE
@@ -41,7 +40,7 @@ def attend(
     # Dense layers skip nothing, but are planned as the others are, so that chunks change none of their bits either.
     ends = step.prefill_ends.clamp(max=1) if layer < sparse.dense_layers else step.prefill_ends
     rule = ends, sparse.prefill_mass, sparse.sink_tokens, max(sparse.local_tokens, FEWEST_LOCAL_TOKENS), width
-    return call(torch.ops.kvstore._prefill.default, *rule, *pool.attention_inputs(layer, step, q), **arguments)
+    return pool.run_attention(torch.ops.kvstore._prefill.default, rule, layer, step, q, arguments)
 
 
 def without_skipped(keys: torch.Tensor, step: Step, skipped: torch.Tensor) -> torch.Tensor:

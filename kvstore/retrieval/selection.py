@@ -139,9 +139,9 @@ class Retrieval:
         """Return the output, the LSE and the chosen keys, from one operator."""
         step, rule = queries.step, self._choice_rule(queries)
         leading = [rule.pop(name) for name in ("summaries", "selector", "lists", "budget", "width")]
-        inputs = self.pool.attention_inputs(queries.layer, step, queries.q)
-        marks = {"modes": step.sparse_tokens, "use_visible": step.sparse_sequences}
-        return call(torch.ops.kvstore._retrieve.default, *leading, *inputs, **rule, **marks, **queries.arguments)
+        arguments = {**rule, "modes": step.sparse_tokens, "use_visible": step.sparse_sequences, **queries.arguments}
+        operator = torch.ops.kvstore._retrieve.default
+        return self.pool.run_attention(operator, leading, queries.layer, step, queries.q, arguments)
 
     def select(self, queries: Queries) -> torch.Tensor:
         """Return the keys that `attend` would read for every query."""

@@ -50,7 +50,11 @@ def test_the_checks_here_would_notice_a_copy_and_a_second_compilation():
 
 @pytest.mark.parametrize(
     "options",
-    [{"kv_dtype": "f32"}, {"kv_dtype": "rot4", "window": 100}, {"kv_dtype": "q8_0", "sparse": small_sparse(100)}],
+    [
+        {"kv_dtype": "f32"},
+        {"kv_dtype": "rot4", "window": 100, "exact_tokens": 9},
+        {"kv_dtype": "q8_0", "sparse": small_sparse(100)},
+    ],
     ids=["dense", "windowed", "sparse"],
 )
 @compiling_at_most(4)

@@ -1,4 +1,4 @@
-"""Files of format version 1 keep their meaning, which is the one that docs/file-format.md gives."""
+"""Saved files keep their meaning, which is the one that docs/file-format.md gives."""
 
 from pathlib import Path
 
@@ -11,8 +11,9 @@ from tests.support.accuracy import assert_same, relative_rms
 
 SAVED = Path(__file__).parents[1] / "saved"
 PAIRS = [("rot4", "rot4"), ("q8_0", "q5_1"), ("q5_0", "q4_1"), ("q4_0", "bf16")]
+PAIRS_OF_VERSION_2 = [("rot3", "rot2"), ("rot2", "rot3")]  # saved with exact_tokens=8
 LENGTH, HEAD_DIM, PADDED = 35, 80, 96
-GRID = torch.tensor([-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127], device="cpu")
+STEPS = {"rot4": [6, 18, 31, 44, 58, 75, 96, 127], "rot3": [2, 6, 11, 17], "rot2": [3, 10]}
 
 
 def tokens():
@@ -23,10 +24,15 @@ def tokens():
 
 def decode_rows(rows, name):
     groups = PADDED // 32
-    sizes = [2, 2 * name.endswith("_1"), 4 * name.startswith("q5"), 32 if name == "q8_0" else 16]
+    sizes = [2, 2 * name.endswith("_1"), 4 * name.startswith("q5"), {"q8_0": 32, "rot3": 12, "rot2": 8}.get(name, 16)]
     scales, minimums, fifths, codes = (part.clone() for part in rows.split([groups * size for size in sizes], 1))
-    scales = scales.view(torch.bfloat16 if name == "rot4" else torch.float16).double()[..., None]
+    scales = scales.view(torch.bfloat16 if name in STEPS else torch.float16).double()[..., None]
     codes = codes.long().unflatten(1, (groups, -1))
+    if name == "rot3":
+        last = sum((codes[..., 4 * bit : 4 * bit + 4] >> 3 & 0x11) << bit for bit in range(3))
+        codes = torch.cat([codes & 0x77, last], 2)
+    if name == "rot2":
+        codes = torch.cat([codes, codes >> 2], 2) & 0x33
     if name != "q8_0":
         codes = torch.cat([codes & 15, codes >> 4], 2)
     if sizes[2]:
@@ -34,8 +40,9 @@ def decode_rows(rows, name):
         codes += 16 * (fifths.view(torch.int32)[..., None] >> (8 * (channel % 4) + channel // 4) & 1)
     if sizes[1]:
         return (scales * codes + minimums.view(torch.float16)[..., None]).flatten(1)
-    levels = GRID[codes] if name == "rot4" else codes - {"q8_0": 128, "q5_0": 16, "q4_0": 8}[name]
-    return (scales * levels).flatten(1)
+    if name in STEPS:
+        return (scales * torch.tensor([*(-step for step in STEPS[name][::-1]), *STEPS[name]])[codes]).flatten(1)
+    return (scales * (codes - {"q8_0": 128, "q5_0": 16, "q4_0": 8}[name])).flatten(1)
 
 
 def unrotate(x):
@@ -58,9 +65,9 @@ def decode(tensors, side, name):
     if name == "bf16":
         return tensors[side][0, 0].double()
     x = decode_rows(tensors[side][0, 0], name)
-    if name == "rot4" and side == "keys":
+    if name in STEPS and side == "keys":
         x += torch.cat([tensors["first_key"][0, 0], tensors["centres"][0, 0].repeat_interleave(32, 0)[1:LENGTH]])
-    return (unrotate(x) if name == "rot4" else x)[:, :HEAD_DIM]
+    return (unrotate(x) if name in STEPS else x)[:, :HEAD_DIM]
 
 
 @pytest.mark.parametrize("formats", PAIRS, ids="-".join)
@@ -73,3 +80,18 @@ def test_a_kept_file_loads_as_documented_and_saves_to_the_same_tensors(tmp_path,
         assert relative_rms(stored, original) < 0.15
     cache.save(tmp_path / "again", seq)
     assert_same(load_file(tmp_path / "again"), tensors)
+
+
+@pytest.mark.parametrize("formats", PAIRS_OF_VERSION_2, ids="-".join)
+def test_a_file_of_version_2_reads_as_documented(formats, tmp_path):
+    path = SAVED / f"format2-{'-'.join(formats)}.safetensors"
+    cache = kvstore.KVCache(1, 1, HEAD_DIM, kv_dtype=formats, block_size=64, exact_tokens=8)
+    seq, tensors = cache.load(path), load_file(path)
+    for stored, original, side, name in zip(cache.get(0, seq), tokens(), ("keys", "values"), formats, strict=True):
+        torch.testing.assert_close(stored[:, 0].double(), decode(tensors, side, name), rtol=0, atol=1e-5)
+        assert relative_rms(stored, original) < {"rot3": 0.3, "rot2": 0.55}[name]
+        assert_same(tensors[f"exact_{side}"][0, 0], original[:, 0].half())
+    latest = cache.attend(0, cache.view([seq], [1]), torch.zeros(1, 1, HEAD_DIM), window=8)
+    torch.testing.assert_close(latest[0], tokens()[1][-8:].mean(0))
+    cache.save(tmp_path / "again", seq)
+    assert (tmp_path / "again").read_bytes() == path.read_bytes()

@@ -95,7 +95,7 @@ def test_overwrite_changes_one_layer_of_one_sequence(backend, kv_dtype):
     assert_same(cache.get(1, fork), before)
     for after, old, written in zip(cache.get(1, seq), before, new, strict=True):
         assert_same((after[:25], after[66:]), (old[:25], old[66:]))
-        assert (after[25:66] - written).norm() < 0.2 * written.norm()
+        assert (after[25:66] - written).norm() < {"rot3": 0.25, "rot2": 0.45}.get(kv_dtype, 0.2) * written.norm()
 
 
 @pytest.mark.parametrize("kv_dtype", ["f32", "q4_1", "rot4"])

@@ -16,7 +16,7 @@ from kvstore.distributed import ShardedKVCache
 from kvstore.retrieval.settings import budget_at
 from tests.support.accuracy import FORMATS, assert_same
 from tests.support.backends import DEFAULT
-from tests.support.batch import Batch
+from tests.support.batch import Batch, ExactBatch
 from tests.support.random_options import NAMES, RandomOptions
 
 FIXED = {"sink_tokens": 4, "local_tokens": 40, "dense_layers": 0}
@@ -209,6 +209,25 @@ def files(group, shard, directory):
         assert seq == 2
         sharded.append(seq, *tokens), plain.append(1, *tokens)
         assert_same(sharded.cache.get(1, seq), plain.cache.get(1, 1))
+
+
+def exact_tokens(group, shard, directory):
+    own, shape = directory / f"exact{dist.get_rank(group)}", {"heads": 6, "kv_heads": 3, "head_dim": 32}
+    sharded, plain = (ExactBatch(backend, exact_tokens=100, **shape) for backend in (Sharded(group, shard), DEFAULT))
+    for length in (2, 300, 1100):
+        tokens = plain.tokens(length)
+        sharded.add(*tokens), plain.add(*tokens)
+    for seed, name in enumerate(NAMES):
+        counts = [[1, 1, 1], [2, 60, 90]][seed % 2]
+        sharded.check(counts, **RandomOptions(sharded, counts, seed).draw([name, "precise"]))
+    for seq in range(3):
+        sharded.cache.save(directory / "sharded", seq)
+        plain.cache.save(own, seq)
+        assert (directory / "sharded").read_bytes() == own.read_bytes()
+        sharded.seqs[seq] = loaded = sharded.cache.load(own)
+        sharded.given[loaded] = sharded.given[seq]
+        sharded.append(loaded, *plain.tokens(10))
+    sharded.check([12, 200, 200], precise=True)
 
 
 def on_disk(group, shard, directory):

@@ -80,6 +80,12 @@ def test_files_are_those_of_an_ordinary_cache(processes, ranks, shard, tmp_path)
 
 
 @each_shard
+@each_size
+def test_exact_tokens_are_those_of_the_whole_sequence(processes, ranks, shard, tmp_path):
+    processes.run(cases.exact_tokens, shard, tmp_path, ranks=ranks)
+
+
+@each_shard
 def test_a_full_rank_raises_on_all_and_changes_nothing(processes, shard):
     processes.run(cases.one_rank_is_full, shard)
 

@@ -10,7 +10,7 @@ from tests.hf.models import build
 SPARSE = kvstore.Sparse(48, sink_tokens=4, local_tokens=8, dense_layers=0, selector="important")
 CASES = {
     "plain": ("llama", {}),
-    "sparse": ("llama", {"kv_dtype": ("q8_0", "rot4"), "sparse": SPARSE}),
+    "sparse": ("llama", {"kv_dtype": ("q8_0", "rot4"), "sparse": SPARSE, "exact_tokens": 0}),
     "streaming": ("llama", {"streaming": kvstore.Streaming(12, 3), "kv_dtype": "f16"}),
     "sliding": ("gemma2", {"kv_dtype": "f16"}),
     "hybrid": ("qwen3_next", {}),

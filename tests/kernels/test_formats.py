@@ -61,8 +61,8 @@ def test_zero_constant_and_tiny_groups(backend, kv_dtype):
         assert stored.isfinite().all()
         if kv_dtype in GGML_FORMATS:
             assert_same(stored, ggml_values(x, kv_dtype))
-    batch.check([1])
-    batch.check([40])
+    batch.check([1], given=[(x, x)])
+    batch.check([40], given=[(x, x)])
 
 
 @pytest.mark.parametrize("kv_dtype", ["f16", *QUANTIZED_FORMATS])
@@ -100,7 +100,7 @@ def test_every_pair_of_formats(backend, keys):
 @pytest.mark.parametrize("count", [1, 40])
 @pytest.mark.parametrize("shared_channels", [False, True])
 @pytest.mark.emulated
-def test_offset_keys_and_queries_stay_within_two_percent(backend, kv_dtype, count, shared_channels):
+def test_offset_keys_and_queries_keep_the_accuracy_promise(backend, kv_dtype, count, shared_channels):
     batch = Batch(backend, kv_dtype=kv_dtype, heads=8, head_dim=128)
     (k, v), q = batch.tokens(1000), batch.queries(count)
     offset, large = [3, 40, 77, 120], [3, 41, 90] if shared_channels else [10, 41, 90]
@@ -108,7 +108,9 @@ def test_offset_keys_and_queries_stay_within_two_percent(backend, kv_dtype, coun
     k[..., offset] += 200
     q[..., large] = 100
     out, _ = batch.attend(batch.add(k, v), q)
-    assert relative_rms(out, reference.attention(q, *batch.stored()[0])[0]) <= 0.02
+    expected = reference.attention(q, *batch.stored()[0])[0]
+    own_error = relative_rms(expected, reference.attention(q, k, v)[0]) if kv_dtype in ("rot3", "rot2") else 0
+    assert relative_rms(out, expected) <= max(0.02, own_error / 5)
 
 
 @pytest.mark.parametrize("kv_dtype", QUANTIZED_FORMATS)
@@ -165,9 +167,10 @@ def bits_per_value(kv_dtype, head_dim=128):
 
 
 def test_bits_per_value():
-    assert [bits_per_value(name) for name in FORMATS[:-1]] == [32, 16, 16, 8.5, 6, 5.5, 5, 4.5]
+    assert [bits_per_value(name) for name in FORMATS[:-3]] == [32, 16, 16, 8.5, 6, 5.5, 5, 4.5]
     assert bits_per_value(("q8_0", "q4_0")) == 6.5
     assert max(bits_per_value("rot4", head_dim) for head_dim in range(64, 577, 32)) <= 5
+    assert [bits_per_value(name) for name in FORMATS[-3:]] == [5, 4, 3]
 
 
 @pytest.mark.parametrize(

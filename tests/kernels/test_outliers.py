@@ -29,4 +29,4 @@ def test_one_huge_query_channel_keeps_the_accuracy_promise(backend, kv_dtype, co
     (k, v), q = batch.tokens(300), batch.queries(count)
     k[..., 5], q[..., 5] = 0, 10_000
     batch.add(k, v)
-    batch.check([count], q)
+    batch.check([count], q, given=[(k, v)])

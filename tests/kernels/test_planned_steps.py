@@ -33,7 +33,9 @@ def test_first_keys_that_fall_are_refused(default_backend, firsts):
         attend(batch, batch.cache.view(batch.seqs, [2]), batch.queries(2), query_first_keys=torch.tensor(firsts).int())
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 50}, {"v_from_k": True, "v_head_dim": 32}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 50}, {"exact_tokens": 9}, {"v_from_k": True, "v_head_dim": 32}], ids=str
+)
 @pytest.mark.parametrize("kv_dtype", ["bf16", "rot4"])
 def test_the_fused_decode_is_update_and_attend(backend, kv_dtype, options):
     batch = Batch(backend, [400, 31, 0], kv_dtype, **options)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvstore
-from kvstore.retrieval import selection
+from kvstore.blocks import pool
 from tests.support import reference
 from tests.support.accuracy import FORMATS, assert_attention, assert_same
 from tests.support.batch import Batch
@@ -290,9 +290,9 @@ def test_a_top_p_too_small_for_float32_still_stops_at_once(backend):
 
 def test_a_prompt_beside_a_sparse_token_gets_no_list_of_keys(default_backend, monkeypatch):
     batch, counts = sparse_batch(default_backend, [600, 900, 700]), [1, 300, 1]
-    q, mask, results, call = batch.queries(302), torch.rand(302, 1, 900) < 0.9, [], selection.call
-    monkeypatch.setattr(selection, "call", lambda *args, **more: results.append(call(*args, **more)) or results[-1])
+    q, mask, results, call = batch.queries(302), torch.rand(302, 1, 900) < 0.9, [], pool.call
+    monkeypatch.setattr(pool, "call", lambda *args, **more: results.append(call(*args, **more)) or results[-1])
     found = batch.cache.attend(0, batch.cache.view(batch.seqs, counts), q, mask=mask)
-    assert [len(keys) for _, _, keys in results] == [2]
+    assert [len(result[2]) for result in results if len(result) == 3] == [2]
     rows = zip(batch.seqs, q.split(counts), mask.split(counts), strict=True)
     assert torch.equal(found, torch.cat([batch.attend(seq, own, mask=part)[0] for seq, own, part in rows]))

@@ -25,7 +25,8 @@ def prompt(backend, kv_dtype="f32", length=LENGTH, sparse=SPARSE, **shape):
     """A batch of one sequence, and all its queries."""
     batch = Batch(backend, kv_dtype=kv_dtype, sparse=sparse, **{"head_dim": 32, **shape})
     q, k = clustered(length, batch.heads, batch.kv_heads, batch.head_dim)
-    batch.add(k, batch.tokens(length)[1])
+    batch.add(k, v := batch.tokens(length)[1])
+    batch.given = [(k, k[..., : batch.v_head_dim] if v is None else v)]
     return batch, q.to(batch.queries(1).dtype)
 
 
@@ -42,7 +43,17 @@ def check_result(batch, q, **options):
     """Assert the result over the selected keys, and return those."""
     keys = selected(batch, q, **options)
     out, lse = batch.attend(batch.seqs[0], q, **options)
-    assert_attention(out, lse, q, batch.stored(), [len(q)], batch.kv_dtype, visible=keys, **options)
+    assert_attention(
+        out,
+        lse,
+        q,
+        batch.stored(),
+        [len(q)],
+        batch.kv_dtype,
+        given=getattr(batch, "given", None),
+        visible=keys,
+        **options,
+    )
     return keys
 
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from tests.support.accuracy import FLOAT_DTYPES, assert_attention, format_pair
+from tests.support.accuracy import FLOAT_DTYPES, ROTATED_FORMATS, assert_attention, format_pair
+from tests.support.reference import Exact
 
 
 class Batch:
@@ -47,11 +48,11 @@ class Batch:
     def attend(self, seq, q, **options):
         return self.cache.attend(0, self.cache.view([seq], [len(q)]), q, return_lse=True, **options)
 
-    def check(self, counts, q=None, **options):
+    def check(self, counts, q=None, given=None, **options):
         """Attend with `counts` queries at the end of each sequence, assert the result and return it."""
         q = self.queries(sum(counts)) if q is None else q
         out, lse = self.cache.attend(0, self.cache.view(self.seqs, counts), q, return_lse=True, **options)
-        assert_attention(out, lse, q, self.stored(), counts, self.kv_dtype, **options)
+        assert_attention(out, lse, q, self.stored(), counts, self.kv_dtype, given=given, **options)
         return out, lse
 
 
@@ -67,7 +68,41 @@ def assert_mean_positions(batch, means, q=None, **options):
     q = torch.zeros_like(batch.queries(len(means), torch.float32)) if q is None else q
     out, _ = batch.check([len(means)], q, **options)
     expected = torch.tensor(means)[:, None, None].expand_as(out)
-    if batch.kv_dtype == "rot4":  # The only format that does not store a constant token almost exactly.
+    if batch.kv_dtype in ROTATED_FORMATS:  # The only formats that do not store a constant token almost exactly.
         torch.testing.assert_close(out.mean(-1), expected.mean(-1), rtol=0.05, atol=0)
     else:
         torch.testing.assert_close(out, expected, rtol=1e-6 if batch.kv_dtype in FLOAT_DTYPES else 5e-3, atol=0)
+
+
+class ExactBatch(Batch):
+    """Remembers the tokens that it was given, so that `check` can hold the cache to the rule of `exact_tokens`."""
+
+    def __init__(self, backend, lengths=(), kv_dtype="rot2", *, exact_tokens=20, **options):
+        self.exact_tokens, self.given, self.gaps = exact_tokens, {}, {}
+        super().__init__(backend, lengths, kv_dtype, exact_tokens=exact_tokens, **options)
+
+    def append(self, seq, k, v):
+        self.note(seq, self.cache.length(seq), k, v)
+        return super().append(seq, k, v)
+
+    def note(self, seq, start, k, v):
+        """Expect these copies from `start` on."""
+        v = k[..., : self.v_head_dim] if v is None else v
+        new = [
+            x.to(FLOAT_DTYPES.get(name, torch.float16))
+            for x, name in zip((k, v), format_pair(self.kv_dtype), strict=True)
+        ]
+        old = self.given.get(seq, [x[:0] for x in new])
+        self.given[seq] = [torch.cat([a[:start], b, a[start + len(b) :]]) for a, b in zip(old, new, strict=True)]
+
+    def copies(self, seq):
+        k, v = self.given.get(seq) or self.cache.get(0, seq)
+        length = self.cache.length(seq)
+        return Exact(k[:length], v[:length], self.exact_tokens, self.gaps.get(seq, range(0)))
+
+    def check(self, counts, q=None, **options):
+        q = self.queries(sum(counts), torch.float32) if q is None else q
+        out, lse = self.cache.attend(0, self.cache.view(self.seqs, counts), q, return_lse=True, **options)
+        exact = [self.copies(seq) for seq in self.seqs]
+        assert_attention(out, lse, q, self.stored(), counts, self.kv_dtype, exact=exact, **options)
+        return out, lse

@@ -25,7 +25,9 @@ def valid_calls(kv_dtype, selector):
     keys.update(k_format=kv_dtype, released_blocks=ints(0, 0))
     values, summary = {"v_pool": v_pool, "v_format": kv_dtype}, {"summaries": summaries, "selector": selector}
     update = {"k": torch.randn(190, 2, 40), "v": torch.randn(190, 2, 40), "cu_seqlens_q": ints(0, 150, 190)}
-    update.update(**keys, **values, **summary)
+    copies = {name: torch.zeros(7, 32, 2, 40, dtype=torch.float16) for name in ("exact_k_pool", "exact_v_pool")}
+    copies.update(exact_table=ints([0, 1, 2, 3, 4], [6, 5, 0, 0, 0]), exact_bounds=ints([4, 0, 0], [4, 9, 0]))
+    update.update(**keys, **values, **summary, **copies)
     ops.update(**update)
 
     queries = dict(
@@ -38,6 +40,7 @@ def valid_calls(kv_dtype, selector):
     rope = dict(zip(("rope_cos", "rope_sin"), rope_tables(150, 16), strict=True))
     attend = dict(**values, v_head_dim=40, relative_values=torch.randn(5, 4, 40), sink_logits=torch.randn(4))
     attend.update(visible=ints(3, -1, 20, 9).expand(21, 2, 4).clone(), use_visible=ints(1, 0))
+    attend.update(copies, exact_tokens=ints(7))
     select = {
         "lists": 2,
         "budget": 80,

@@ -4,10 +4,26 @@ With a narrower `dtype` the same code is the plain PyTorch baseline from which t
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 
 PER_TOKEN_OPTIONS = ("tree_mask", "visible", "q_positions")
+
+
+class Exact(NamedTuple):
+    """One sequence's copies under `exact_tokens`."""
+
+    k: torch.Tensor
+    v: torch.Tensor
+    tokens: int
+    gap: range = range(0)  # the tokens whose copies are gone
+
+    def read(self, count, tree_mask=None):
+        """Return bool [count, 1, length]: which keys each query reads from its copy."""
+        (p, j), index = positions(count, len(self.k), tree_mask), torch.arange(len(self.k))
+        first = index < min(self.gap.start if self.gap else 4, 4)
+        return first | ((j > p[:, None, None] - self.tokens) & (index >= self.gap.stop))
 
 
 def rotate(x, cos, sin, interleaved):
@@ -67,6 +83,7 @@ def weights(
     q_positions=None,
     k_positions=None,
     sink_logits=None,
+    exact=None,
     **visibility,
 ):
     """Return the weights [count, heads, length], the LSE [count, heads] and the distances p - j [count, 1, length]."""
@@ -79,9 +96,15 @@ def weights(
 
     if rope is not None:
         q = rotate(q, rope.cos[p], rope.sin[p], rope.interleaved)
-        k = rotate(k, rope.cos[j], rope.sin[j], rope.interleaved)
     q = q * (dim**-0.5 if scale is None else scale)
-    scores = torch.einsum("ngrd,lgd->ngrl", q.unflatten(1, (kv_heads, -1)), k).flatten(1, 2)
+
+    def products(keys):
+        keys = keys if rope is None else rotate(keys, rope.cos[j], rope.sin[j], rope.interleaved)
+        return torch.einsum("ngrd,lgd->ngrl", q.unflatten(1, (kv_heads, -1)), keys).flatten(1, 2)
+
+    scores = products(k)
+    if exact is not None:
+        scores = products(exact.k.to(dtype)).where(exact.read(count, visibility.get("tree_mask")), scores)
     if relative_kv is not None:
         table = relative_kv.keys.to(dtype).expand(-1, heads, -1)
         rows = distance.clamp(0, len(table) - 1).expand_as(scores)
@@ -107,7 +130,11 @@ def weights(
 def attention(q, k, v, *, dtype=torch.float64, **options):
     """Attend within one sequence: q [count, heads, dim], k and v [length, kv_heads, dim] -> (out, lse)."""
     w, lse, distance = weights(q, k, dtype=dtype, **options)
-    out = torch.einsum("ngrl,lgd->ngrd", w.unflatten(1, (v.shape[1], -1)), v.to(dtype)).flatten(1, 2)
+    both = w
+    if (exact := options.get("exact")) is not None:
+        read = exact.read(len(q), options.get("tree_mask"))
+        both, v = torch.cat([w * ~read, w * read], -1), torch.cat([v, exact.v.to(v.dtype)])
+    out = torch.einsum("ngrl,lgd->ngrd", both.unflatten(1, (v.shape[1], -1)), v.to(dtype)).flatten(1, 2)
     relative_kv = options.get("relative_kv")
     if relative_kv is not None and relative_kv.values is not None:
         table = relative_kv.values.to(dtype).expand(-1, q.shape[1], -1)
@@ -127,8 +154,7 @@ def per_sequence(q, lengths, counts, options):
         own.update({name: own[name][tokens] for name in PER_TOKEN_OPTIONS if name in own})
         if "mask" in own:
             own["mask"] = own["mask"].expand(*q.shape[:2], max(lengths))[tokens, :, :length]
-        if "k_positions" in own:
-            own["k_positions"] = own["k_positions"][row]
+        own.update({name: own[name][row] for name in ("k_positions", "exact") if name in own})
         if "alibi_slopes" in own and own["alibi_slopes"].ndim == 2:
             own["alibi_slopes"] = own["alibi_slopes"][row]
         yield q[tokens], own

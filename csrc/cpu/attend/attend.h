@@ -14,6 +14,7 @@ class Attention {
  public:
   explicit Attention(const AttendParams& params)
       : params_(params),
+        on_copies_(params.on_copies()),
         plan_(plan_attention(params)),
         stored_channels_(is_rotated(params.v_pool.format)
                              ? rotated_prefix(params.v_pool.layout.padded_channels(), params.out.channels())
@@ -43,8 +44,20 @@ class Attention {
       return plan_.tasks[bundle.first + int64_t{index} * plan_.tasks[bundle.first].splits];
     };
     std::vector<std::unique_ptr<TaskRun>> runs(bundle.tasks);
-    for (int index = 0; index < bundle.tasks; ++index)
-      runs[index] = std::make_unique<TaskRun>(params_, task(index), stored_channels_, width_, bundle.side_by_side);
+    std::vector<std::unique_ptr<TaskRun>> on_copies;
+    for (int index = 0; index < bundle.tasks; ++index) {
+      const Task& own = task(index);
+      runs[index] =
+          std::make_unique<TaskRun>(params_, own.queries, own.keys, stored_channels_, width_, bundle.side_by_side);
+      if (params_.scoring.exact.tokens && own.is_first)
+        on_copies.push_back(
+            std::make_unique<TaskRun>(on_copies_, own.queries, own.copies, stored_channels_, width_, false));
+    }
+    if (!on_copies.empty()) take_turns(on_copies, false);
+    for (size_t index = 0; index < on_copies.size(); ++index) {
+      on_copies[index]->finish();
+      runs[index]->join(std::move(on_copies[index]));
+    }
     if (bundle.skippable.size() > 0) {
       run_sparsely(runs, bundle.skippable);
     } else {
@@ -65,7 +78,7 @@ class Attention {
     };
     for (const auto& run : runs) choice.fix_masked(run->queries());
     read(choice.fixed_tiles());
-    for (const auto& run : runs) choice.weigh(run->queries(), run->softmax());
+    for (const auto& run : runs) choice.weigh(*run);
     read(choice.chosen_tiles(params_.prefill.mass));
     choice.report(params_.prefill, first.first_token, first.kv_head);
   }
@@ -85,9 +98,9 @@ class Attention {
     run.finish();
     for (int row = 0; row < task.queries.rows(); ++row) {
       if (task.splits == 1) {
-        finish_row(task.queries, row, run.softmax().state(row), run.totals(row));
+        finish_row(task.queries, row, run.state(row), run.totals(row));
       } else {
-        partial_states_[task.partial_row + row] = run.softmax().state(row);
+        partial_states_[task.partial_row + row] = run.state(row);
         std::copy_n(run.totals(row), width_, &partial_totals_[(task.partial_row + row) * width_]);
       }
     }
@@ -128,8 +141,9 @@ class Attention {
   }
 
   const AttendParams& params_;
+  AttendParams on_copies_;
   Plan plan_;
-  int stored_channels_;  // of the values, as they are added up: whole groups, and rotated in `rot4`
+  int stored_channels_;  // of the values, as they are added up: whole groups, and still rotated
   int width_;            // of a row's totals
   Buffer<float> partial_totals_;
   Buffer<SoftmaxState> partial_states_;

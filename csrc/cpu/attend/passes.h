@@ -14,7 +14,9 @@ class Passes {
       : queries_(queries),
         sequence_(queries.sequence),
         scoring_(queries.params.scoring),
-        positional_(needs_distances || scoring_.relative_keys || scoring_.alibi_slopes || scoring_.relative_buckets) {}
+        positional_(needs_distances || scoring_.relative_keys || scoring_.alibi_slopes || scoring_.relative_buckets) {
+    if (scoring_.exact.tokens) disputed_ = sequence_.disputed_keys(queries.block.first_token, queries.block.tokens);
+  }
 
   /// Whether any score is changed, other than by hiding its key from all heads.
   bool modifies() const { return positional_ || scoring_.mask || scoring_.softcap != 0.0f; }
@@ -50,7 +52,9 @@ class Passes {
     const QueryBlock& block = queries_.block;
     const bool has_nodes =
         scoring_.tree_mask && (!tile.consecutive || tile.keys[tile.count - 1] >= sequence_.first_new_key());
-    if (!modifies() && !has_nodes && shows_all(tile, 0) && shows_all(tile, block.tokens - 1) &&
+    const KeyRange span = tile.consecutive ? KeyRange{tile.keys[0], tile.keys[tile.count - 1] + 1} : disputed_;
+    const bool is_disputed = span.overlap(disputed_).size() > 0;
+    if (!modifies() && !has_nodes && !is_disputed && shows_all(tile, 0) && shows_all(tile, block.tokens - 1) &&
         (!scoring_.tree_mask || scoring_.window == 0)) {
       return;
     }
@@ -59,8 +63,9 @@ class Passes {
     alignas(kLineBytes) float masked[kTile];
     for (auto i = static_cast<int>(rows.begin) / block.heads; i * block.heads < rows.end; ++i) {
       const int64_t token = block.first_token + i;
-      const bool hides = has_nodes || !shows_all(tile, i);
+      const bool hides = has_nodes || is_disputed || !shows_all(tile, i);
       if (hides) find_hidden(tile, i, has_nodes, hidden);
+      if (is_disputed) hide_other_part(tile, i, hidden);
       for (int h = 0; h < block.heads; ++h) {
         const int row = i * block.heads + h;
         const int head = block.first_head + h;
@@ -113,7 +118,6 @@ class Passes {
   void find_hidden(const KeyTile& tile, int token_index, bool has_nodes, float* terms) const {
     const int64_t place = queries_.places[token_index];
     const VisibleKeys visible = sequence_.visible_places(place, place);
-    const auto narrow = [](int64_t bound) { return static_cast<int32_t>(clamped<int64_t>(bound, 0, INT32_MAX)); };
     for (int t = 0; t < kTile; t += kLanes) {
       const Words at = load(places_ + t);
       const Vec in_sinks = at >= narrow(visible.sinks.begin)
@@ -127,6 +131,22 @@ class Passes {
     }
     std::fill(terms + tile.count, terms + kTile, -kInfinity);
   }
+
+  /// Hides the keys that a query reads from their copies, or those that it does not.
+  void hide_other_part(const KeyTile& tile, int token_index, float* terms) const {
+    const ExactKeys exact =
+        sequence_.exact_keys(queries_.block.first_token + token_index, queries_.places[token_index]);
+    const Words flip = splat(scoring_.exact.on_copies ? -1 : 0);
+    for (int t = 0; t < kTile; t += kLanes) {
+      const Words keys = load(tile.keys + t);
+      // The sign bit of each difference is a comparison.
+      const Words too_early = (keys - narrow(exact.first_kept)) | (load(places_ + t) - narrow(exact.first_place));
+      const Words is_exact = (keys - narrow(exact.first_end)) | ~too_early;
+      store(terms + t, (is_exact ^ flip) < 0 ? splat(-kInfinity) : load(terms + t));
+    }
+  }
+
+  static int32_t narrow(int64_t bound) { return static_cast<int32_t>(clamped<int64_t>(bound, 0, INT32_MAX)); }
 
   void read_mask(const KeyTile& tile, int64_t token, int head, float* terms) const {
     const Rows& mask = scoring_.mask;
@@ -197,6 +217,7 @@ class Passes {
   const Sequence& sequence_;
   const Scoring& scoring_;
   bool positional_;
+  KeyRange disputed_;   // keys that only some of the queries read from their copies
   int64_t latest_ = 0;  // of the positions
   alignas(kLineBytes) int32_t places_[kTile];
   alignas(kLineBytes) int32_t positions_[kTile];

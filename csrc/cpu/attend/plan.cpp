@@ -24,11 +24,21 @@ KeySource listed_keys(const AttendParams& params, int64_t token, int list) {
   int64_t count = params.visible.size[2];
   while (count > 0 && params.visible(token, list, count - 1) < 0) --count;
   if (count == 0) return {};
-  return {{}, &params.visible(token, list, 0), params.visible.stride[2], {0, count}};
+  return {{{}, {0, INT32_MAX}}, &params.visible(token, list, 0), params.visible.stride[2], {0, count}};
+}
+
+KeySource part_of(const AttendParams& params, const QueryBlock& queries, KeySource keys, bool on_copies) {
+  const Sequence sequence(params.scoring, params.paging, queries.seq);
+  keys.ranges = sequence.part_of(keys.ranges, queries.first_token, queries.tokens, on_copies);
+  if (keys.list == nullptr) keys.share = {0, keys.ranges.size()};
+  return keys;
 }
 
 /// `blocks` is how many query blocks the sequence has.
-void add_tasks(Plan& plan, const QueryBlock& queries, KeySource keys, int64_t blocks) {
+void add_tasks(const AttendParams& params, const QueryBlock& queries, const KeySource& all, int64_t blocks,
+               Plan& plan) {
+  KeySource keys = part_of(params, queries, all, false);
+  const KeySource copies = params.scoring.exact.tokens ? part_of(params, queries, all, true) : KeySource{};
   const int64_t count = keys.share.size();
   const int64_t wanted = clamped<int64_t>(kTasksPerSequence / blocks, 1, greater<int64_t>(count / kFewestSplitKeys, 1));
   const auto each = round_up<int64_t>(greater<int64_t>(ceil_div(count, wanted), 1), kTile);
@@ -36,10 +46,10 @@ void add_tasks(Plan& plan, const QueryBlock& queries, KeySource keys, int64_t bl
   if (splits > 1) plan.merges.push_back(std::ssize(plan.tasks));
   for (int split = 0; split < splits; ++split) {
     keys.share = {split * each, lesser((split + 1) * each, count)};
-    plan.tasks.push_back({queries, keys, splits, plan.partial_rows});
+    plan.tasks.push_back({queries, keys, copies, split == 0, splits, plan.partial_rows});
     if (splits > 1) plan.partial_rows += queries.rows();
   }
-  plan.keys_read += count * queries.rows();
+  plan.keys_read += all.share.size() * queries.rows();
 }
 
 void plan_lists(const AttendParams& params, const Sequence& sequence, Plan& plan) {
@@ -49,7 +59,7 @@ void plan_lists(const AttendParams& params, const Sequence& sequence, Plan& plan
   for (int64_t token = sequence.first_token; token < sequence.first_token + sequence.new_tokens; ++token) {
     for (int head = 0; head < params.q.heads(); head += heads) {
       const QueryBlock queries{sequence.index, token, 1, head / params.group(), head, heads};
-      add_tasks(plan, queries, listed_keys(params, token, head / (params.q.heads() / lists)), blocks);
+      add_tasks(params, queries, listed_keys(params, token, head / (params.q.heads() / lists)), blocks, plan);
     }
   }
 }
@@ -93,7 +103,7 @@ void plan_ranges(const AttendParams& params, const Sequence& sequence, Plan& pla
       const auto tokens = static_cast<int>(lesser(each, sequence.new_tokens - start));
       const QueryBlock queries{sequence.index, sequence.first_token + start, tokens,
                                kv_head,        kv_head * params.group(),     params.group()};
-      add_tasks(plan, queries, keys_for(params, queries), chunks * params.k_pool.heads);
+      add_tasks(params, queries, keys_for(params, queries), chunks * params.k_pool.heads, plan);
     }
   }
 }
@@ -116,7 +126,7 @@ void plan_tiles(const AttendParams& params, const Sequence& sequence, Plan& plan
                                  kv_head,
                                  kv_head * group,
                                  group};
-        add_tasks(plan, queries, keys_for(params, queries), blocks);
+        add_tasks(params, queries, keys_for(params, queries), blocks, plan);
       }
       const KeyRange skippable = whole ? params.prefill.skippable_tiles(sequence, begin) : KeyRange{};
       if (skippable.size() == 0) {

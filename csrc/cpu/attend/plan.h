@@ -26,7 +26,7 @@ struct QueryBlock {
   int head(int row) const { return first_head + row % heads; }
 };
 
-/// The keys of one task: a share of two ranges, or of a list.
+/// The keys of one task: a share of two ranges, or of a list's keys that lie in them.
 struct KeySource {
   VisibleKeys ranges;
   const int32_t* list = nullptr;
@@ -37,6 +37,8 @@ struct KeySource {
 struct Task {
   QueryBlock queries;
   KeySource keys;
+  KeySource copies;         // those that the queries read from their copies
+  bool is_first = true;     // of its splits: that one reads the copies
   int splits = 1;           // tasks that share these queries; they are neighbours in the plan
   int64_t partial_row = 0;  // where a task that has not all the keys leaves its rows
 };

@@ -1,10 +1,11 @@
 // Scaled products of a task's queries with a tile's keys, by the fastest route for the format and the row count.
 #pragma once
 
+#include "cpu/attend/byte_scores.h"
 #include "cpu/attend/decoded_tile.h"
-#include "cpu/attend/integer_scores.h"
 #include "cpu/attend/pair_scores.h"
 #include "cpu/attend/queries.h"
+#include "cpu/attend/word_scores.h"
 
 namespace kvstore::cpu {
 namespace {
@@ -53,8 +54,12 @@ class Scorer {
       for (int c = 0; c < channels_; c += kLanes) store(query + c, load(queries.row(r) + c) * params.scoring.scale);
       if (is_rotated(pool_.format) && !params.scoring.rope_cos) rotate(query, channels_);
     }
+    if (is_rotated(pool_.format) && !precise) {
+      bytes_.emplace(pool_, prepared_.data(), rows_);
+      return;
+    }
     if (is_quantized(pool_.format) && !precise && fits_16_bits()) {
-      integers_.emplace(pool_, prepared_.data(), rows_);
+      words_.emplace(pool_, prepared_.data(), rows_);
       return;
     }
     if (is_quantized(pool_.format) || !is_read_in_place(pool_) || params.scoring.rope_cos ||
@@ -70,7 +75,8 @@ class Scorer {
 
   /// Fills `scores` [rows, kTile] from `first_row` on, for the tile's keys. Fetches the next tile up to `share`.
   void score(const KeyTile& tile, const TileRows& stored, int first_row, float* scores, Lookahead& ahead, float share) {
-    if (integers_) return integers_->score(stored, tile.count, first_row, scores, ahead, share);
+    if (bytes_) return bytes_->score(stored, tile.count, first_row, scores, ahead, share);
+    if (words_) return words_->score(stored, tile.count, first_row, scores, ahead, share);
 #ifdef KVSTORE_BF16_DOT
     if (pairs_) {
       pairs_->load_tile(stored, tile.count);
@@ -146,7 +152,8 @@ class Scorer {
   int channels_;
   Buffer<float> prepared_;   // the queries as the chosen route wants them
   Buffer<int32_t> columns_;  // prefill: the tile transposed, [words, kTile]
-  std::optional<IntegerScorer> integers_;
+  std::optional<ByteScorer> bytes_;
+  std::optional<WordScorer> words_;
   std::optional<DecodedTile> decoded_;
 #ifdef KVSTORE_BF16_DOT
   std::optional<PairScorer> pairs_;

@@ -12,13 +12,14 @@ namespace {
 class TaskRun {
  public:
   /// `channels` of the values are added up, into rows of `width`.
-  TaskRun(const AttendParams& params, const Task& task, int channels, int width, bool side_by_side)
+  TaskRun(const AttendParams& params, const QueryBlock& queries, const KeySource& keys, int channels, int width,
+          bool side_by_side)
       : params_(params),
-        queries_(params, task.queries),
+        queries_(params, queries),
         channels_(channels),
         width_(width),
         totals_(int64_t{queries_.rows} * width),
-        tiles_(queries_, task.keys,
+        tiles_(queries_, keys,
                {params.precise, params.latent ? nullptr : &params.v_pool, params.relative_values.given, side_by_side}),
         softmax_(queries_.rows),
         values_(params, channels, queries_.rows) {
@@ -46,11 +47,32 @@ class TaskRun {
     return true;
   }
 
-  /// Call once, after the last tile.
-  void finish() const { values_.finish(totals(0), width_); }
+  /// Takes over a finished run of the same queries on the keys that they read from copies.
+  void join(std::unique_ptr<TaskRun> copies) { copies_ = std::move(copies); }
+
+  /// Call once, after the last tile. The totals are then relative to `state`.
+  void finish() const {
+    values_.finish(totals(0), width_);
+    for (int row = 0; row < queries_.rows && copies_; ++row) {
+      float* others = copies_->totals(row);
+      if (is_rotated(params_.v_pool.format)) rotate(others, channels_);
+      const SoftmaxState all = state(row);
+      const SoftmaxState own = softmax_.state(row);
+      const SoftmaxState theirs = copies_->state(row);
+      // Hidden values may have been NaN.
+      if (own.sum == 0.0f) std::fill_n(totals(row), width_, 0.0f);
+      scale_by(all.weight_of(own), width_, totals(row));
+      if (theirs.sum != 0.0f) add_scaled(all.weight_of(theirs), others, width_, totals(row));
+    }
+  }
+
+  SoftmaxState state(int row) const {
+    SoftmaxState all = softmax_.state(row);
+    if (copies_) all.merge(copies_->softmax_.state(row));
+    return all;
+  }
 
   const Queries& queries() const { return queries_; }
-  const OnlineSoftmax& softmax() const { return softmax_; }
   float* totals(int64_t row) const { return &totals_[row * width_]; }
 
  private:
@@ -91,6 +113,7 @@ class TaskRun {
   ScoredTiles tiles_;
   OnlineSoftmax softmax_;
   ValueAdder values_;
+  std::unique_ptr<TaskRun> copies_;
 };
 
 using TaskRuns = std::span<const std::unique_ptr<TaskRun>>;

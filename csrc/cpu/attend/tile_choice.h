@@ -5,8 +5,7 @@
 #pragma once
 
 #include "cpu/attend/moments.h"
-#include "cpu/attend/passes.h"
-#include "cpu/attend/softmax.h"
+#include "cpu/attend/task_run.h"
 
 namespace kvstore::cpu {
 namespace {
@@ -36,7 +35,8 @@ class TileChoice {
   TileFilter fixed_tiles() const { return filter(kFixed); }
 
   /// Adds each row's share of its mass to the open tiles' weights. `fixed` has seen the fixed tiles.
-  void weigh(const Queries& queries, const OnlineSoftmax& fixed) {
+  void weigh(const TaskRun& fixed) {
+    const Queries& queries = fixed.queries();
     const int64_t panel_floats = int64_t{queries.rows + 1} * kTile;  // no power of two, which would share cache sets
     const Buffer<float> estimates(panels_.size() * panel_floats);
     estimate(queries, estimates.data(), panel_floats);

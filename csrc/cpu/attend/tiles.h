@@ -59,7 +59,7 @@ class KeyWalk {
     for (; at_ < end && count < kTile; ++at_) {
       tile.keys[count] =
           source_.list != nullptr ? source_.list[at_ * source_.list_stride] : static_cast<int32_t>(ranged_key());
-      count += tile.keys[count] >= 0 ? 1 : 0;
+      count += source_.ranges.holds(tile.keys[count]) ? 1 : 0;
     }
     if (count == 0) return;
     tile.count = count;
@@ -82,7 +82,7 @@ class KeyWalk {
 /// Where one pool keeps a tile's keys.
 struct TileRows {
   const uint8_t* rows[kTile + 8];
-  const uint8_t* centres[kTile + 8];  // of `rot4` keys
+  const uint8_t* centres[kTile + 8];  // of centred keys
 
   uint8_t centre_runs[kTile];  // at the first of some keys that share a centre: how many they are
 
@@ -93,7 +93,7 @@ struct TileRows {
     const Paging paging = stored.paging;
     const int64_t row_bytes = pool.layout.bytes;
     const int64_t slot_bytes = pool.slot_bytes;
-    const bool centred = pool.format == Format::kRot4Keys;
+    const bool centred = pool.centred();
     const bool whole_rows = is_quantized(pool.format) || pool.channel_bytes <= element_bytes(dtype_of(pool.format));
     for (int t = 0; t < tile.count && !tile.consecutive; ++t) {
       const Slot slot = paging.slot_of(stored.seq, tile.keys[t]);

@@ -1,8 +1,9 @@
 // Adds a tile's values, weighted, to each row's totals.
 #pragma once
 
+#include "cpu/attend/byte_values.h"
 #include "cpu/attend/decoded_tile.h"
-#include "cpu/attend/integer_values.h"
+#include "cpu/attend/word_values.h"
 #include "cpu/simd/pair_products.h"
 
 namespace kvstore::cpu {
@@ -46,17 +47,19 @@ class ValueAdder {
   ValueAdder(const AttendParams& params, int channels, int rows)
       : pool_(params.v_pool), channels_(channels), rows_(rows) {
     const Format format = pool_.format;
-    if (rows > kDecodeRows || !is_read_in_place(pool_) || format == Format::kRot4Keys ||
-        (is_quantized(format) && params.precise)) {
-      decoded_.emplace(pool_, channels);
-    } else if (is_quantized(format)) {
-      integers_.emplace(pool_, channels);
-    }
+    const bool may_round = !params.precise && !pool_.centred();
 #ifdef KVSTORE_BF16_DOT
     // Quantized values lose far more than this rounding does; f16, f32 and centred keys would notice it.
-    bf16_pairs_ = params.q.dtype == Dtype::kBf16 && !params.precise && rows > kDecodeRows && format >= Format::kBf16 &&
-                  format != Format::kRot4Keys && !params.relative_values;
+    bf16_pairs_ = params.q.dtype == Dtype::kBf16 && may_round && rows > kDecodeRows && !params.relative_values &&
+                  (format == Format::kBf16 || is_quantized(format));
 #endif
+    if (ByteAdder::suits(format) && may_round && !bf16_pairs_) {
+      bytes_.emplace(pool_, channels);
+    } else if (rows > kDecodeRows || !is_read_in_place(pool_) || (is_quantized(format) && !may_round)) {
+      decoded_.emplace(pool_, channels);
+    } else if (is_quantized(format)) {
+      words_.emplace(pool_, channels);
+    }
   }
 
   /// Whether the weights must be pairs of bf16.
@@ -73,7 +76,8 @@ class ValueAdder {
   /// totals [rows, stride] += weights [rows, kTile] times the values. Fetches the next tile up to `share`.
   void add(const TileRows& stored, int count, int rows, const float* weights, float* totals, int64_t stride,
            Lookahead& ahead, float share) {
-    if (integers_) return integers_->add(stored, count, rows, weights, totals, stride, ahead);
+    if (bytes_) return bytes_->add(stored, rows, weights, totals, stride, ahead);
+    if (words_) return words_->add(stored, count, rows, weights, totals, stride, ahead);
     if (!decoded_) return add_in_place(stored, count, rows, weights, totals, stride, ahead);
     const WordMatrix values{decoded_->row(0), decoded_->stride()};
 #ifdef KVSTORE_BF16_DOT
@@ -133,7 +137,8 @@ class ValueAdder {
   int channels_;
   int rows_;
   std::optional<DecodedTile> decoded_;
-  std::optional<IntegerAdder> integers_;
+  std::optional<ByteAdder> bytes_;
+  std::optional<WordAdder> words_;
   bool bf16_pairs_ = false;
 #ifdef KVSTORE_BF16_DOT
   [[maybe_unused]] MatrixLease lease_;

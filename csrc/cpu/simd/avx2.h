@@ -52,10 +52,6 @@ KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return words(_mm256_shuffle_epi8(raw(table), raw(indices)));
 }
 
-KVSTORE_INLINE Words look_up_halves(const uint8_t* table, Words indices) {
-  return look_up(load_table(table), indices & 0x000f000f);
-}
-
 struct PairSum {
   Words sum{};
 
@@ -65,6 +61,22 @@ struct PairSum {
   }
   KVSTORE_INLINE Words total() const { return sum; }
 };
+
+constexpr bool kNarrowQuads = true;
+
+KVSTORE_INLINE Words add_quads(Words sums, Words a, Words b) {
+  sums = words(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(a), raw(b))));
+  KVSTORE_PIN(sums);
+  return sums;
+}
+KVSTORE_INLINE Words widen_quads(Words sums) { return words(_mm256_madd_epi16(raw(sums), _mm256_set1_epi16(1))); }
+
+KVSTORE_INLINE Words sum_quads(const Words (&x)[2]) {
+  return words(_mm256_blend_epi32(raw(x[0]), raw(x[1]), 0xf0)) +
+         words(_mm256_permute2x128_si256(raw(x[0]), raw(x[1]), 0x21));
+}
+
+KVSTORE_INLINE Vec swap_neighbours(Vec x) { return _mm256_shuffle_ps(x, x, 0xb1); }
 
 KVSTORE_INLINE void join_byte_sums(Words even, Words odd, Words (&out)[4]) {
   const __m256i low = _mm256_unpacklo_epi16(raw(even), raw(odd));
@@ -80,6 +92,13 @@ KVSTORE_INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
   const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
   const __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
   return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+}
+
+KVSTORE_INLINE Four largest_each(Vec a, Vec b, Vec c, Vec d) {
+  const __m256 ab = _mm256_max_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+  const __m256 cd = _mm256_max_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+  const __m256 all = _mm256_max_ps(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xee));
+  return _mm_max_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps(all, 1));
 }
 
 KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) {

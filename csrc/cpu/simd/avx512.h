@@ -51,10 +51,6 @@ KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return words(_mm512_shuffle_epi8(raw(table), raw(indices)));
 }
 
-KVSTORE_INLINE Words look_up_halves(const uint8_t* table, Words indices) {
-  return words(_mm512_permutexvar_epi16(raw(indices), _mm512_cvtepu8_epi16(load_32(table))));
-}
-
 struct PairSum {
   Words sum{};
 
@@ -68,6 +64,33 @@ struct PairSum {
   }
   KVSTORE_INLINE Words total() const { return sum; }
 };
+
+#ifdef KVSTORE_VNNI
+constexpr bool kNarrowQuads = false;
+
+KVSTORE_INLINE Words add_quads(Words sums, Words a, Words b) {
+  return words(_mm512_dpbusd_epi32(raw(sums), raw(a), raw(b)));
+}
+KVSTORE_INLINE Words widen_quads(Words sums) { return sums; }
+#else
+constexpr bool kNarrowQuads = true;
+
+KVSTORE_INLINE Words add_quads(Words sums, Words a, Words b) {
+  sums = words(_mm512_add_epi16(raw(sums), _mm512_maddubs_epi16(raw(a), raw(b))));
+  KVSTORE_PIN(sums);
+  return sums;
+}
+KVSTORE_INLINE Words widen_quads(Words sums) { return words(_mm512_madd_epi16(raw(sums), _mm512_set1_epi16(1))); }
+#endif
+
+KVSTORE_INLINE Words sum_quads(const Words (&x)[4]) {
+  const auto halve = [](Words a, Words b) KVSTORE_INLINED {
+    return words(_mm512_shuffle_i64x2(raw(a), raw(b), 0x88)) + words(_mm512_shuffle_i64x2(raw(a), raw(b), 0xdd));
+  };
+  return halve(halve(x[0], x[1]), halve(x[2], x[3]));
+}
+
+KVSTORE_INLINE Vec swap_neighbours(Vec x) { return _mm512_shuffle_ps(x, x, 0xb1); }
 
 #ifdef KVSTORE_BF16_DOT
 /// `sum` plus, per lane, the products of two pairs of bf16.
@@ -96,6 +119,14 @@ KVSTORE_INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
   const __m512 all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
   const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
   return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+
+KVSTORE_INLINE Four largest_each(Vec a, Vec b, Vec c, Vec d) {
+  const __m512 ab = _mm512_max_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+  const __m512 cd = _mm512_max_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+  const __m512 all = _mm512_max_ps(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xee));
+  const __m256 half = _mm256_max_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps(all, 1));
+  return _mm_max_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1));
 }
 
 KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }

@@ -43,10 +43,6 @@ KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(table), vreinterpretq_u8_s32(indices)));
 }
 
-KVSTORE_INLINE Words look_up_halves(const uint8_t* table, Words indices) {
-  return look_up(load_table(table), indices & 0x000f000f);
-}
-
 /// The two products of a pair stay apart until the total is taken.
 struct PairSum {
   int32x4_t low{};
@@ -61,6 +57,19 @@ struct PairSum {
   KVSTORE_INLINE Words total() const { return vpaddq_s32(low, high); }
 };
 
+constexpr bool kNarrowQuads = true;
+
+KVSTORE_INLINE Words add_quads(Words sums, Words a, Words b) {
+  const uint16x8_t x = vreinterpretq_u16_s32(a);
+  const int16x8_t y = vreinterpretq_s16_s32(b);
+  const int16x8_t even =
+      vmlaq_s16(vreinterpretq_s16_s32(sums), vreinterpretq_s16_u16(x & 0xff), vshrq_n_s16(vshlq_n_s16(y, 8), 8));
+  return vreinterpretq_s32_s16(vmlaq_s16(even, vreinterpretq_s16_u16(x >> 8), vshrq_n_s16(y, 8)));
+}
+KVSTORE_INLINE Words widen_quads(Words sums) { return vpaddlq_s16(vreinterpretq_s16_s32(sums)); }
+KVSTORE_INLINE Words sum_quads(const Words (&x)[1]) { return x[0]; }
+KVSTORE_INLINE Vec swap_neighbours(Vec x) { return vrev64q_f32(x); }
+
 KVSTORE_INLINE void join_byte_sums(Words even, Words odd, Words (&out)[4]) {
   const int16x8_t low = vzip1q_s16(vreinterpretq_s16_s32(even), vreinterpretq_s16_s32(odd));
   const int16x8_t high = vzip2q_s16(vreinterpretq_s16_s32(even), vreinterpretq_s16_s32(odd));
@@ -71,6 +80,8 @@ KVSTORE_INLINE void join_byte_sums(Words even, Words odd, Words (&out)[4]) {
 }
 
 KVSTORE_INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
+
+KVSTORE_INLINE Four largest_each(Vec a, Vec b, Vec c, Vec d) { return vpmaxq_f32(vpmaxq_f32(a, b), vpmaxq_f32(c, d)); }
 
 KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) {
   return static_cast<uint32_t>(vaddvq_s32((a > b) & Words{1, 2, 4, 8}));

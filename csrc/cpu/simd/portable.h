@@ -53,11 +53,6 @@ KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return reinterpret_cast<Words>(bytes);
 }
 
-/// Replaces every 16 bits by the entry that their low four name, of 32 bytes that repeat after 16. Entry 0 is 0.
-KVSTORE_INLINE Words look_up_halves(const uint8_t* table, Words indices) {
-  return look_up(load_table(table), indices & 0x000f000f);
-}
-
 /// Per lane, a running sum of products of pairs of int16.
 struct PairSum {
   Words sum{};
@@ -71,6 +66,29 @@ struct PairSum {
   KVSTORE_INLINE Words total() const { return sum; }
 };
 
+/// Whether `add_quads` keeps two sums of 16 bits in a lane, each for two neighbouring bytes, and not one of 32. They
+/// wrap around, but two neighbouring products alone must stay within int16.
+constexpr bool kNarrowQuads = true;
+
+/// `sums` plus the products of unsigned bytes `a` with signed bytes `b`.
+KVSTORE_INLINE Words add_quads(Words sums, Words a, Words b) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  using Wrapping = uint16_t __attribute__((vector_size(16)));
+  const auto x = reinterpret_cast<Wrapping>(a);
+  const auto odd = reinterpret_cast<Wrapping>(reinterpret_cast<Shorts>(b) >> 8);
+  const auto even = reinterpret_cast<Wrapping>(reinterpret_cast<Shorts>(reinterpret_cast<Wrapping>(b) << 8) >> 8);
+  return reinterpret_cast<Words>(reinterpret_cast<Wrapping>(sums) + (x & 0xff) * even + (x >> 8) * odd);
+}
+
+/// Each lane's whole sum, as int32.
+KVSTORE_INLINE Words widen_quads(Words sums) { return (sums >> 16) + (((sums & 0xffff) ^ 0x8000) - 0x8000); }
+
+/// A quad is four lanes. Quad `i` of the result is the sum of the quads of `x[i]`.
+KVSTORE_INLINE Words sum_quads(const Words (&x)[1]) { return x[0]; }
+
+/// Lanes 0 and 1 change places, as do 2 and 3, and so on.
+KVSTORE_INLINE Vec swap_neighbours(Vec x) { return Vec{x[1], x[0], x[3], x[2]}; }
+
 /// `even` and `odd` hold 16-bit sums for the even and the odd bytes of a vector. Puts them in order, a lane each.
 /// In a vector of more than 32 bytes, bytes that lie 32 apart are added together.
 KVSTORE_INLINE void join_byte_sums(Words even, Words odd, Words (&out)[4]) {
@@ -82,6 +100,16 @@ KVSTORE_INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = Vec{a[0], b[0], a[1], b[1]} + Vec{a[2], b[2], a[3], b[3]};
   const Vec cd = Vec{c[0], d[0], c[1], d[1]} + Vec{c[2], d[2], c[3], d[3]};
   return Four{ab[0], ab[1], cd[0], cd[1]} + Four{ab[2], ab[3], cd[2], cd[3]};
+}
+
+/// The largest of each vector's lanes, where none is NaN.
+KVSTORE_INLINE Four largest_each(Vec a, Vec b, Vec c, Vec d) {
+  Four top = {a[0], b[0], c[0], d[0]};
+  for (int i = 1; i < kLanes; ++i) {
+    const Four next = {a[i], b[i], c[i], d[i]};
+    top = next > top ? next : top;
+  }
+  return top;
 }
 
 /// Bit `i` is set where lane `i` of `a` is greater than that of `b`.

@@ -6,6 +6,7 @@
 namespace kvstore::cpu {
 namespace {
 
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Words))));
 using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
 using Unsigned = uint32_t __attribute__((vector_size(sizeof(Words))));
 
@@ -46,12 +47,6 @@ template <class T>
 KVSTORE_INLINE T in_register(T x) {
   if constexpr (kRegisters == 16) KVSTORE_PIN(x);
   return x;
-}
-
-/// The even lanes of `a` and the odd ones of `b`.
-KVSTORE_INLINE Words alternate(Words a, Words b) {
-  using Pairs = int64_t __attribute__((vector_size(sizeof(Words))));
-  return reinterpret_cast<Words>(Pairs{} + 1) != 0 ? a : b;
 }
 
 /// `b` where either is NaN.

@@ -31,6 +31,7 @@ class Options:
     offload: str | os.PathLike[str] | None = None
     on_attend: Callable[..., torch.Tensor | None] | None = None
     compile: bool = False
+    exact_tokens: int | None = None
 
 
 @dataclass(frozen=True)

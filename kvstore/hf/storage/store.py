@@ -18,12 +18,13 @@ from kvstore.hf.model.identity import Identity
 from kvstore.hf.model.layout import LayerSpec, Options, Patch
 from kvstore.hf.model.probe import current_layout
 from kvstore.interrupts import uninterrupted
-from kvstore.native.formats import parse_kv_dtype
+from kvstore.native.formats import FORMAT_BITS, parse_kv_dtype
 from kvstore.options import Streaming
 from kvstore.retrieval.settings import Sparse
 
 PAD = -2  # in `Row.ids`: a padded slot, for which nothing is stored
 UNKNOWN = -1  # in `Row.ids`: a stored token that came without its id
+DEFAULT_EXACT_TOKENS = 128  # below 8 bits. They cut the KL of `rot4` tenfold.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,15 @@ class Group:
 def _formats(spec: LayerSpec, options: Options) -> tuple[str, str]:
     auto = isinstance(options.kv_dtype, str) and options.kv_dtype.lower() == "auto"
     return parse_kv_dtype(spec.dtype if auto else options.kv_dtype)
+
+
+def _exact_tokens(spec: LayerSpec, options: Options) -> int:
+    """An encoder's keys have no latest ones."""
+    if options.exact_tokens is None:
+        count = DEFAULT_EXACT_TOKENS if min(FORMAT_BITS[name] for name in _formats(spec, options)) < 8 else 0
+    else:
+        count = checked_int("exact_tokens", options.exact_tokens, 0)
+    return count if spec.rule else 0
 
 
 class Pools:
@@ -91,6 +101,7 @@ class Pools:
             sink_tokens=streaming.sink_tokens if streaming else 0,
             sparse=self.sparse_for(keys[0], options.sparse) if spec.rule and window is None else None,
             offload=options.offload,
+            exact_tokens=_exact_tokens(spec, options),
         )
         if options.max_tokens is not None:  # so that one cache alone never makes the pool grow
             most = checked_int("max_tokens", options.max_tokens, 1, 2**35)
@@ -112,6 +123,8 @@ class Pools:
             return
         if any(_formats(group.spec, new) != group.cache.formats for group in self.groups):
             raise ValueError(f"this cache was made with kv_dtype={old.kv_dtype!r}, not {new.kv_dtype!r}")
+        if any(_exact_tokens(group.spec, old) != _exact_tokens(group.spec, new) for group in self.groups):
+            raise ValueError(f"this cache was made with exact_tokens={old.exact_tokens}, not {new.exact_tokens}")
         if old.streaming != new.streaming:
             raise ValueError(f"this cache was made with streaming={old.streaming}, not {new.streaming}")
         if old.sparse is None and new.sparse is not None:
@@ -149,7 +162,7 @@ class Store:
     def used_bytes(self) -> int:
         with self.pools.lock:
             self.pools.collect()
-            return sum(cache.sequences.used * cache.pool.block_bytes for cache in self.caches)
+            return sum(cache.sequences.used_bytes for cache in self.caches)
 
     @uninterrupted
     def new_row(self) -> "Row":

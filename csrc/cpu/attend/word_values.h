@@ -1,4 +1,4 @@
-// Decode on quantized values: weights times each group's scales become 16-bit integers, scaled anew for every tile,
+// Decode on 8-bit values: weights times each group's scales become 16-bit integers, scaled anew for every tile,
 // and meet the levels of two keys at a time.
 #pragma once
 
@@ -8,10 +8,10 @@
 namespace kvstore::cpu {
 namespace {
 
-class IntegerAdder {
+class WordAdder {
  public:
   /// `channels`: the leading ones to add, in whole groups.
-  IntegerAdder(const Pool& pool, int channels)
+  WordAdder(const Pool& pool, int channels)
       : pool_(pool),
         groups_(channels / kGroup),
         scales_(scale_count(pool.layout) * kTile),
@@ -22,7 +22,7 @@ class IntegerAdder {
   void add(const TileRows& stored, int count, int rows, const float* weights, float* totals, int64_t stride,
            Lookahead& ahead) {
     with_format(pool_.format, [&](auto format) {
-      if constexpr (is_quantized(format.value)) {
+      if constexpr (code_bits(format.value) == 8) {
         const TileCodec<format.value> codec{stored.rows, pool_.layout, scales_.data()};
         codec.unpack_scales();
         const int pairs = groups_ * kPairsPerGroup;
@@ -75,7 +75,7 @@ class IntegerAdder {
       KVSTORE_UNROLL
       for (int t = 0; t < kHalf; t += kLanes) {
         const Vec scales[2] = {load(codec.scales + group * kTile + t), load(codec.scales + group * kTile + t + kHalf)};
-        const Vec minimums[2] = {codec.minimums(group, t, scales[0]), codec.minimums(group, t + kHalf, scales[1])};
+        const Vec minimums[2] = {scales[0] * -128.0f, scales[1] * -128.0f};
         KVSTORE_UNROLL
         for (int r = 0; r < kCount; ++r) {
           Words steps[2];  // adding 1.5 * 2^23 rounds, and leaves the integer in the low bits
@@ -104,9 +104,9 @@ class IntegerAdder {
       for (int i = 0; i < kStepWords * kWidth; ++i) {
         const int64_t t = step * kStepWords + i / kWidth;
         const int p = i % kWidth;
-        Words levels[2];
-        codec.load_channels(t, t + kHalf, first_group + p / kPairsPerGroup, first_lane + p % kPairsPerGroup * kLanes,
-                            levels);
+        const int64_t at = codec.codes_at(first_group + p / kPairsPerGroup) + first_lane + p % kPairsPerGroup * kLanes;
+        const uint8_t* both[2] = {codec.rows[t] + at, codec.rows[t + kHalf] + at};
+        const Words levels[2] = {load_byte_pairs(both[0], both[1]), load_byte_pairs(both[0] + 16, both[1] + 16)};
         KVSTORE_UNROLL
         for (int r = 0; r < kCount; ++r) {
           const Words weight = splat(words[(p / kPairsPerGroup * kRows + r) * kHalf + t]);
@@ -122,8 +122,7 @@ class IntegerAdder {
         const Vec offset = splat(offsets_[(first_group + p / kPairsPerGroup) * kRows + r]);
         for (int half = 0; half < 2; ++half) {
           float* out = totals + r * stride + channel_of_pair(first_pair + p) + half * kGroup / 2;
-          store(out, load(out) + fma(to_floats(sums[r][p][half].total()),
-                                     splat(half == 0 ? units_[r] : units_[r] / codec.kHighFactor), offset));
+          store(out, load(out) + fma(to_floats(sums[r][p][half].total()), splat(units_[r]), offset));
         }
       }
     }

@@ -1,5 +1,5 @@
-// Scores of quantized keys, by integer products with queries of 16 bits. Eight bits are too few where queries and
-// keys have large offsets.
+// Scores of keys in ggml's formats, by integer products with queries of 16 bits. Eight bits are too few where queries
+// and keys have large offsets.
 #pragma once
 
 #include "cpu/codecs.h"
@@ -8,13 +8,12 @@
 namespace kvstore::cpu {
 namespace {
 
-class IntegerScorer {
+class WordScorer {
  public:
-  /// `queries` [rows, padded channels] are scaled, and rotated if the keys are. They must outlive the scorer.
-  IntegerScorer(const Pool& pool, const float* queries, int rows)
+  /// `queries` [rows, padded channels] are scaled.
+  WordScorer(const Pool& pool, const float* queries, int rows)
       : pool_(pool),
         groups_(pool.layout.groups),
-        queries_(queries),
         rows_(rows),
         copies_(rows > kFusedRows ? 1 : kFusedCopies),
         words_(int64_t{rows} * groups_ * kGroupWords * copies_),
@@ -29,13 +28,9 @@ class IntegerScorer {
 
   /// Fills `scores` [rows, kTile] from `first_row` on, and fetches the next tile up to `share`.
   void score(const TileRows& tile, int count, int first_row, float* scores, Lookahead& ahead, float share) {
-    if (pool_.format == Format::kRot4Keys) {
-      score_centres(tile, count, first_row, scores);
-    } else {
-      std::fill(scores + first_row * kTile, scores + rows_ * kTile, 0.0f);
-    }
+    std::fill(scores + first_row * kTile, scores + rows_ * kTile, 0.0f);
     with_format(pool_.format, [&](auto format) {
-      if constexpr (is_quantized(format.value)) {
+      if constexpr (is_quantized(format.value) && !is_rotated(format.value)) {
         const TileCodec<format.value> codec{tile.rows, pool_.layout, scales_.data()};
         codec.unpack_scales();
         if (rows_ > kFusedRows) return unpack(codec, ahead, rows_ > kDecodeRows ? 0.0f : share / 3);
@@ -167,38 +162,6 @@ class IntegerScorer {
     }
   }
 
-  /// Starts each score at the query times its key's centre, in float32, as centres can be far larger than the rest.
-  void score_centres(const TileRows& tile, int count, int first_row, float* scores) const {
-    const int64_t channels = int64_t{groups_} * kGroup;
-    for (int t = 0; t < count;) {
-      // Two runs of keys at a time. The second may be empty.
-      const int middle = t + tile.centre_runs[t];
-      const int bounds[3] = {t, middle, middle < count ? middle + tile.centre_runs[middle] : middle};
-      const uint8_t* centres[2] = {tile.centres[t], tile.centres[middle < count ? middle : t]};
-      const bool whole_tile = t == 0 && middle == kTile / 2 && bounds[2] == kTile;
-      for_row_blocks<4>(first_row, rows_, [&](auto rows, int row) {
-        const auto products =
-            multiply_centres<rows.value, 2>(queries_ + row * channels, channels, [&](size_t i) { return centres[i]; });
-        KVSTORE_UNROLL
-        for (int i = 0; i < 2 * rows.value; ++i) {
-          float* out = scores + (row + i / 2) * kTile;
-          const float product = products[i % 2][i / 2];
-          if (whole_tile) {
-            for (int at = 0; at < kTile / 2; at += kLanes) store(out + i % 2 * kTile / 2 + at, splat(product));
-          } else {
-            fill_run(product, bounds[i % 2], bounds[i % 2 + 1], out);
-          }
-        }
-      });
-      t = bounds[2];
-    }
-  }
-
-  KVSTORE_INLINE static void fill_run(float value, int at, int end, float* out) {
-    for (; at + kLanes <= end; at += kLanes) store(out + at, splat(value));
-    for (; at < end; ++at) out[at] = value;
-  }
-
   template <int kRows, bool kMinimum>
   __attribute__((noinline)) void add_products(int row, int t, float* scores, Pacer<kSharedLines>& shared_pacer) const {
     const int64_t groups = groups_;
@@ -225,7 +188,6 @@ class IntegerScorer {
 
   const Pool& pool_;
   int groups_;
-  const float* queries_;
   int rows_;
   int copies_;
   Buffer<int32_t> words_;   // [groups, rows, kGroupWords, copies]
