@@ -6,6 +6,7 @@ from typing import Any
 import kvstore
 from kvstore.bench.timing import Case
 from kvstore.bench.workload import Filled, Shape, Stored, joined
+from kvstore.blocks.copies import FIRST_TOKENS
 from kvstore.native.formats import KVDtype
 from tests.support import reference
 from tests.support.accuracy import assert_attention, relative_rms
@@ -13,8 +14,17 @@ from tests.support.accuracy import assert_attention, relative_rms
 
 class Asserted(Filled):
     @cached_property
+    def _given(self) -> Stored:
+        return joined((k[:, :1].float(), v[:, :1].float()) for k, v in self.shape.chunks())
+
+    @cached_property
     def _first_head(self) -> Stored:
-        return joined(self.stored())
+        """As the last query reads it."""
+        k, v = joined(self.stored())
+        if latest := self.cache.exact_tokens:
+            for read, given in zip((k, v), self._given, strict=True):
+                read[:FIRST_TOKENS], read[-latest:] = given[:FIRST_TOKENS], given[-latest:]
+        return k, v
 
     def checked_error(self, **options: Any) -> float:
         shape, step, group = self.shape, self.step(), self.shape.heads // self.shape.kv_heads
@@ -32,5 +42,5 @@ class Asserted(Filled):
         return relative_rms(out, reference.attention(q, *self._first_head, **options)[0])
 
 
-def attend(shape: Shape, kv_dtype: KVDtype, layers: int | None = None) -> Case:
-    return Asserted(shape, kv_dtype, layers).case()
+def attend(shape: Shape, kv_dtype: KVDtype, layers: int | None = None, **options: Any) -> Case:
+    return Asserted(shape, kv_dtype, layers, **options).case()

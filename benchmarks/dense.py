@@ -9,7 +9,7 @@ from benchmarks.limit import READ
 from benchmarks.peers import ggml, vllm
 from benchmarks.suite import Suite, fastest
 from kvstore.bench.workload import Shape, sdpa
-from tests.support.accuracy import FORMATS, GGML_FORMATS, QUANTIZED_FORMATS
+from tests.support.accuracy import FORMATS, GGML_FORMATS, QUANTIZED_FORMATS, ROTATED_FORMATS
 
 DECODE = Shape(32_768)
 PREFILL = Shape(4096, queries=4096)
@@ -37,14 +37,16 @@ def decode(suite: Suite) -> None:
 
 
 def formats(suite: Suite) -> None:
-    """Quantized decode at 32,768 tokens, 32 heads on 8 of 128."""
-    cases = {READ: partial(limit.read, DECODE.bf16_bytes)}
-    cases |= {f"kvstore {name}": partial(attend, DECODE, name) for name in ("bf16", *QUANTIZED_FORMATS)}
+    """Quantized decode at 32,768 tokens, 32 heads on 8 of 128, with 128 exact tokens below 8 bits."""
+    cases = {READ: partial(limit.read, DECODE.bf16_bytes), "kvstore bf16": partial(attend, DECODE, "bf16")}
+    for name in QUANTIZED_FORMATS:
+        cases[f"kvstore {name}"] = partial(attend, DECODE, name, exact_tokens=0 if name == "q8_0" else 128)
     cases |= {f"ggml {name}": partial(ggml.decode, DECODE, name) for name in GGML_FORMATS}
     ms = suite.time(cases, rounds=15, case_seconds=2)
+    has_vnni = kvstore.info()["cpu_variant"].startswith("avx512_")
+    targets = dict.fromkeys(("q4_0", *ROTATED_FORMATS), 2.1 if has_vnni else 1.7) | {"q8_0": 1.5 if has_vnni else 1.3}
     for name in QUANTIZED_FORMATS:
-        speed = ms["kvstore bf16"] / ms[f"kvstore {name}"]
-        suite.at_least(f"{name} speed over bf16", speed, {"q8_0": 1.3, "q4_0": 1.7, "rot4": 1.7}.get(name, 1.0))
+        suite.at_least(f"{name} speed over bf16", ms["kvstore bf16"] / ms[f"kvstore {name}"], targets.get(name, 1.0))
     for name in GGML_FORMATS:
         suite.at_least(f"{name} speed over ggml's {name}", ms[f"ggml {name}"] / ms[f"kvstore {name}"], 2.0)
     for name, bound in {"q8_0": 1.0, "q4_0": 0.75, "rot4": 0.75}.items():

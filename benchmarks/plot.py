@@ -1,5 +1,6 @@
-"""A suite's timings as a bar chart, or as lines against the prompt's length."""
+"""A suite's timings as a bar chart or as lines against the prompt's length, and the formats' KL against bytes."""
 
+import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -47,4 +48,22 @@ def save_lines(lines: dict[str, dict[int, float]], colors: dict[str, str], title
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize=10)
+    figure.savefig(path, dpi=130)
+
+
+def save_kl(records: list[Path], path: Path) -> None:
+    """One panel for each of the `quality_formats` records."""
+    figure = Figure(figsize=(5 * len(records), 4.4), layout="constrained")
+    for axes, file in zip(figure.subplots(1, len(records), squeeze=False, sharey=True)[0], records, strict=True):
+        record = json.loads(file.read_text())
+        for name, row in record["settings"].items():
+            point = row["bytes"] / 1024, row["kl"]
+            axes.semilogy(*point, "o", color=COLORS["kvstore"] if "rot" in name else COLORS["read"])
+            axes.annotate(name, point, xytext=(5, 2), textcoords="offset points", fontsize=9)
+        axes.set(xlabel="KiB a token", ylabel="KL from an f32 cache (nats)", xmargin=0.1)
+        axes.set_xlim(left=0)
+        axes.set_title(f"{Path(record['model']).name}, {record['tokens']:,} tokens", fontsize=10)
+        axes.label_outer()
+        axes.grid(color="#e5e5e5")
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)

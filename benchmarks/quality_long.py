@@ -1,4 +1,4 @@
-"""What sparse prefill and sparse decode cost a real model at its full context, against dense attention."""
+"""What sparsity and small formats cost a real model over a long context, against dense attention on an exact cache."""
 
 from dataclasses import asdict
 
@@ -16,6 +16,8 @@ SETTINGS = {
     "prefill": {"sparse": kvstore.Sparse(1.0, prefill_mass=0.95)},
     "decode-bf16": {"sparse": kvstore.Sparse(1 / 16), "kv_dtype": "bf16"},
     "decode-rot4": {"sparse": kvstore.Sparse(1 / 16), "kv_dtype": "rot4"},
+    **{name: {"kv_dtype": name} for name in ("q4_0", "rot4", "rot3", "rot2")},
+    "rot4-rot2": {"kv_dtype": ("rot4", "rot2")},
 }
 
 
@@ -45,7 +47,11 @@ def main() -> None:
     if "prefill" in scores:
         suite.at_most("prefill: KL", scores["prefill"].kl, 0.01)
     for name in options.only:
-        suite.at_most(f"{name}: fewer facts than dense", scores["dense"].facts_found - scores[name].facts_found, 2)
+        fewer = scores["dense"].facts_found - scores[name].facts_found
+        if "sparse" in SETTINGS[name]:
+            suite.at_most(f"{name}: fewer facts than dense", fewer, 2)
+        elif name == "rot4":
+            suite.at_most(f"{name}: facts more or fewer than with an exact cache", abs(fewer), 1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""llama.cpp end to end: the `llama-completion` on the PATH, on a GGUF copy of SmolLM2 or of a dense Granite 4."""
+"""llama.cpp end to end: its programs on the PATH, on a GGUF copy of SmolLM2 or of a dense Granite 4."""
 
 import json
 import re
@@ -97,3 +97,25 @@ def generate(path: Path, prompt: str, prompt_tokens: int, new_tokens: int, flags
     features = "".join(re.findall(r"system_info: .*CPU : (.*)", result.stderr))
     answer = Answer(result.stdout.removesuffix("\n\n"), float(prompt_ms), float(decode_ms) / int(steps))
     return answer, " ".join(re.findall(r"(\w+) = 1", features))
+
+
+def _output(*command: Any) -> str:
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
+    if result.returncode:
+        raise AbsentError(f"{command[0]} ended with status {result.returncode}: {result.stderr.strip()[-300:]}")
+    return result.stdout + result.stderr
+
+
+def version() -> str:
+    return re.findall(r"version: (.*)", _output(PROGRAM, "--version"))[0]
+
+
+def cache_kl(path: Path, text: str, tokens: int, cache_type: str) -> float:
+    """The KL of a quantized cache from an f16 one, over the second half of the text's first `tokens`."""
+    (text_file := path.with_name("text.txt")).write_text(text, encoding="utf-8")
+    options = f"-c {tokens} --chunks 1 -t {torch.get_num_threads()} -fa on --device none --no-escape".split()
+    command = "llama-perplexity", "-m", path, "--binary-file", text_file, *options
+    logits = "--kl-divergence-base", path.with_name("logits")
+    _output(*command, *logits)
+    report = _output(*command, *logits, "--kl-divergence", "-ctk", cache_type, "-ctv", cache_type)
+    return float(re.findall(r"Mean +KLD: +([\d.]+)", report)[0])
