@@ -39,13 +39,14 @@ void add_tasks(const AttendParams& params, const QueryBlock& queries, const KeyS
                Plan& plan) {
   KeySource keys = part_of(params, queries, all, false);
   const KeySource copies = params.scoring.exact.tokens ? part_of(params, queries, all, true) : KeySource{};
-  const int64_t count = keys.share.size();
+  const int64_t skew = keys.is_aligned() ? (keys.ranges.recent.begin - keys.ranges.sinks.size()) % kTile : 0;
+  const int64_t count = keys.share.size() + skew;
   const int64_t wanted = clamped<int64_t>(kTasksPerSequence / blocks, 1, greater<int64_t>(count / kFewestSplitKeys, 1));
   const auto each = round_up<int64_t>(greater<int64_t>(ceil_div(count, wanted), 1), kTile);
   const auto splits = static_cast<int>(greater<int64_t>(ceil_div(count, each), 1));
   if (splits > 1) plan.merges.push_back(std::ssize(plan.tasks));
   for (int split = 0; split < splits; ++split) {
-    keys.share = {split * each, lesser((split + 1) * each, count)};
+    keys.share = {greater<int64_t>(split * each - skew, 0), lesser((split + 1) * each, count) - skew};
     plan.tasks.push_back({queries, keys, copies, split == 0, splits, plan.partial_rows});
     if (splits > 1) plan.partial_rows += queries.rows();
   }

@@ -32,6 +32,9 @@ struct KeySource {
   const int32_t* list = nullptr;
   int64_t list_stride = 0;
   KeyRange share;  // indices into the two ranges taken as one, or into the list
+
+  /// A long range is cut at multiples of kTile keys, so that a tile meets the fewest blocks and centres.
+  bool is_aligned() const { return list == nullptr && ranges.recent.size() >= 16 * kTile; }
 };
 
 struct Task {

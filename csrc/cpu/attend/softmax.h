@@ -6,6 +6,9 @@
 namespace kvstore::cpu {
 namespace {
 
+/// Rough ones are about to be rounded. Pairs are of bf16, in the first half of a row.
+enum class Weights : uint8_t { kExact, kRough, kPairs };
+
 class OnlineSoftmax {
  public:
   explicit OnlineSoftmax(int rows) : maxima_(rows), sums_(int64_t{rows} * kLanes) {
@@ -14,8 +17,7 @@ class OnlineSoftmax {
   }
 
   /// Replaces a row's kTile scores by weights. Where the maximum moves, rescales the row's `count` earlier `totals`.
-  /// With `kPairs` the weights are pairs of bf16, in the first half of the row.
-  template <bool kPairs = false>
+  template <Weights kWeights = Weights::kExact>
   KVSTORE_INLINE void fold(int64_t row, float* scores, float* totals, int count) {
     Vec top = splat(-kInfinity);
     for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
@@ -31,9 +33,11 @@ class OnlineSoftmax {
       maxima_[row] = max = moved;
     }
     const float base = max == -kInfinity ? 0.0f : max;
+    constexpr bool kPairs = kWeights == Weights::kPairs;
     KVSTORE_UNROLL
     for (int t = 0; t < kTile && !kPairs; t += kLanes) {
-      const Vec weights = exponential(load(scores + t) - base);
+      const Vec power = load(scores + t) - base;
+      const Vec weights = kWeights == Weights::kRough ? rough_exponential(power) : exponential(power);
       store(scores + t, weights);
       sum += weights;
     }

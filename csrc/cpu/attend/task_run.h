@@ -78,15 +78,16 @@ class TaskRun {
  private:
   void fold(KeyRange band, Lookahead& ahead) {
 #ifdef KVSTORE_BF16_DOT
-    if (values_.takes_pairs()) {
-      for (int64_t row = band.begin; row < band.end; ++row)
-        softmax_.fold<true>(row, tiles_.scores(row), totals(row), width_);
-      return;
-    }
+    if (values_.takes_pairs()) return fold<Weights::kPairs>(band, ahead);
 #endif
+    values_.takes_integers() ? fold<Weights::kRough>(band, ahead) : fold<Weights::kExact>(band, ahead);
+  }
+
+  template <Weights kWeights>
+  void fold(KeyRange band, Lookahead& ahead) {
     for (int64_t row = band.begin; row < band.end; ++row) {
-      ahead.nudge();
-      softmax_.fold(row, tiles_.scores(row), totals(row), width_);
+      if (kWeights != Weights::kPairs) ahead.nudge();
+      softmax_.fold<kWeights>(row, tiles_.scores(row), totals(row), width_);
     }
   }
 

@@ -51,7 +51,8 @@ class KeyWalk {
     }
     if (at_ >= end) return;
     if (source_.list == nullptr && at_ >= sinks) {
-      tile.set_range(ranged_key(), static_cast<int>(lesser<int64_t>(kTile, end - at_)));
+      const int64_t room = kTile - (source_.is_aligned() ? ranged_key() % kTile : 0);
+      tile.set_range(ranged_key(), static_cast<int>(lesser(room, end - at_)));
       at_ += tile.count;
       return;
     }

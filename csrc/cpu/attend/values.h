@@ -64,6 +64,8 @@ class ValueAdder {
 
   /// Whether the weights must be pairs of bf16.
   bool takes_pairs() const { return bf16_pairs_; }
+  /// Whether they are rounded to integers.
+  bool takes_integers() const { return bytes_ || words_; }
 
   /// Call before a tile's first `add`.
   void load_tile(const TileRows& stored, int count) {
