@@ -52,6 +52,7 @@ class ByteAdder {
  private:
   static constexpr int kRows = 4;
   static constexpr int kQuads = kLanes / 4;  // in a vector
+  static constexpr int kWords = 4;           // whose sums are made side by side, which hides their latency
 
   /// Leaves the levels as [groups, kQuadWords, kTile / 4 quads of keys, 4 channels, 4 keys], the scales without their
   /// signs, and in place of the minimums the values of the middle level.
@@ -158,30 +159,36 @@ class ByteAdder {
         }
         float* out = totals + r * stride + group * kGroup;
         KVSTORE_UNROLL
-        for (int word = 0; word < kQuadWords; word += kQuads) {
-          Words products[kQuads];
+        for (int word = 0; word < kQuadWords; word += kWords) {
+          Words products[kWords / kQuads][kQuads] = {};
+          multiply<Limit::kChain>(steps, levels + word * kTile, products);
           KVSTORE_UNROLL
-          for (int i = 0; i < kQuads; ++i) products[i] = multiply<Limit::kChain>(steps, levels + (word + i) * kTile);
-          const Vec before = kMinimum ? load(out + 4 * word) + offsets[group][r] : load(out + 4 * word);
-          store(out + 4 * word, fma(to_floats(sum_quads(products)), splat(units[group][r]), before));
+          for (int i = 0; i < kWords / kQuads; ++i) {
+            float* at = out + 4 * word + i * kLanes;
+            const Vec before = kMinimum ? load(at) + offsets[group][r] : load(at);
+            store(at, fma(to_floats(sum_quads(products[i])), splat(units[group][r]), before));
+          }
         }
       }
     }
     shared_pacer = pacer;
   }
 
-  /// Four channels' products with the tile's weights, in a part for each quad of a vector.
+  /// For each of kWords words, four channels' products with the tile's weights, in a part for each quad of a vector.
   template <int kChain>
-  KVSTORE_INLINE static Words multiply(const Words (&steps)[kTileVectors], const int32_t* levels) {
-    Words total{};
+  KVSTORE_INLINE static void multiply(const Words (&steps)[kTileVectors], const int32_t* levels,
+                                      Words (&totals)[kWords / kQuads][kQuads]) {
     KVSTORE_UNROLL
     for (int first = 0; first < kTileVectors; first += kChain) {
-      Words sum{};
+      Words sums[kWords] = {};
       KVSTORE_UNROLL
-      for (int v = first; v < first + kChain; ++v) sum = add_quads(sum, steps[v], load(levels + v * kLanes));
-      total += widen_quads(sum);
+      for (int v = first; v < first + kChain; ++v) {
+        KVSTORE_UNROLL
+        for (int i = 0; i < kWords; ++i) sums[i] = add_quads(sums[i], steps[v], load(levels + i * kTile + v * kLanes));
+      }
+      KVSTORE_UNROLL
+      for (int i = 0; i < kWords; ++i) totals[i / kQuads][i % kQuads] += widen_quads(sums[i]);
     }
-    return total;
   }
 
   const Pool& pool_;
