@@ -1,44 +1,32 @@
-// Attention from end to end: check and count the work, run the two kinds of job, finish the rows.
+// Attention from end to end: check and count the work, run the two kinds of job, finish the rows. Exact copies and
+// sparse prefill cut the keys into parts, which each go that way and are then merged.
+#include "cuda/attend_checks.h"
 #include "cuda/float_math.h"
-#include "cuda/list_checks.h"
 
 namespace kvstore::cuda {
 namespace {
 
 constexpr int kFinishWarps = 4;
+constexpr int kCountThreads = 128;
 
-struct AttendRule {
-  AttendParams params;
-  Splits splits;
-
-  /// This thread block also counts the tiles, which saves a launch.
-  KVSTORE_DEVICE bool bad_step() const {
-    const Paging& paging = params.paging;
-    int64_t counted = 0;
-    for (int64_t first = 0; first < paging.batch(); first += thread_count()) {
-      const int64_t seq = first + thread_index();
-      const auto tiles = running_sum(seq < paging.batch() ? split_tiles(seq) : int64_t{0});
-      if (seq < paging.batch()) splits.first_tiles[seq] = counted + tiles.before;
-      counted += tiles.total;
-    }
-    if (thread_index() == 0) splits.first_tiles[paging.batch()] = counted;
-    return bad_buckets(params.scoring);
-  }
-
-  KVSTORE_DEVICE int64_t split_tiles(int64_t seq) const {
-    const Paging& paging = params.paging;
-    if (bad_token_range(paging, seq, params.q.tokens()) || bad_length(paging, seq) || paging.new_tokens(seq) == 0)
-      return 0;
-    const Jobs jobs(params, splits.shape, seq);
+/// One thread block lays the tiles of the split jobs end to end.
+__global__ void __launch_bounds__(kCountThreads) count_kernel(const __grid_constant__ AttendLaunch launch) {
+  const Paging& paging = launch.params.paging;
+  const Splits& splits = launch.splits;
+  const auto tiles_of = [&](int64_t seq) -> int64_t {
+    if (seq >= paging.batch() || !launch.verdicts.passed(seq) || paging.new_tokens(seq) == 0) return 0;
+    const Jobs jobs(launch.params, splits.shape, seq);
     return jobs.splits_keys() ? jobs.count() * jobs.tiles_each() : 0;
+  };
+  int64_t counted = 0;
+  for (int64_t first = 0; first < paging.batch(); first += thread_count()) {
+    const int64_t seq = first + thread_index();
+    const auto tiles = running_sum(tiles_of(seq));
+    if (seq < paging.batch()) splits.first_tiles[seq] = counted + tiles.before;
+    counted += tiles.total;
   }
-
-  KVSTORE_DEVICE bool bad_sequence(int64_t seq, Share share) const {
-    if (!params.reads_list(seq)) return bad_scoring(params, seq, share) || bad_visible_blocks(params, seq, share);
-    const bool bad_keys = bad_lists(params, seq, share.first / kCheckThreads);
-    return bad_keys || bad_scoring(params, seq, share) || bad_kept_blocks(params.paging, seq, share);
-  }
-};
+  if (thread_index() == 0) splits.first_tiles[paging.batch()] = counted;
+}
 
 /// What is left to do for one row of the output, by a warp.
 class RowFinisher {
@@ -214,9 +202,10 @@ struct Plan {
 };
 
 /// Thread blocks take `wanted_rows` if shared memory allows, with one stage if it must be.
-Plan plan_jobs(const AttendLaunch& common, bool split, int64_t wanted_rows) {
+Plan plan_jobs(const AttendLaunch& common, bool float32, bool split, int64_t wanted_rows) {
+  constexpr int64_t kMostRows = 2 * kPrefillTile;  // see Task::filters
   const AttendParams& params = common.params;
-  const bool float32 = needs_float32(params);
+  wanted_rows = lesser(wanted_rows, kMostRows);
   AttendKernel kernel = float32 ? float_kernel() : decode_kernel();
   if (!float32 && common.stored_channels > kernel.slice_channels) {
     kernel = wide_kernel();
@@ -257,35 +246,37 @@ Splits plan_splits(const Plan& plan) {
           workspace<float>(rows * shape.slice_channels)};
 }
 
-}  // namespace
-
-void attend(const AttendParams& params) {
+/// Attention over the keys of one kind of pool that `choice` passes.
+void attend_part(const AttendParams& params, const Verdicts& verdicts, const TileChoice& choice) {
   constexpr int kPrefillRows = 128;  // more share each tile; fewer leave room for a second thread block
-  ops::require(!params.prefill.ends, "prefill_mass has no CUDA kernel");
-  ops::require(!params.scoring.exact.tokens, "exact_tokens has no CUDA kernel");
-  require_aligned(params.k_pool, "k_pool");
-  require_aligned(params.v_pool, "v_pool");
   const int64_t tokens = params.q.tokens();
   const int64_t batch = params.paging.batch();
-  if (tokens == 0) return;
   AttendLaunch common;
   common.params = params;
-  common.stored_channels = round_up(params.out.channels(), kGroup);
-  if (is_rotated(params.v_pool.format) && !needs_float32(params)) {
-    common.stored_channels = rotated_prefix(params.v_pool.layout.padded_channels(), params.out.channels());
-    common.rotated_totals = workspace<float>(tokens * params.q.heads() * common.stored_channels);
-  }
+  common.verdicts = verdicts;
+  common.choice = choice;
+  const bool rotated = is_rotated(params.v_pool.format);
+  const int plain_channels = round_up(params.out.channels(), kGroup);
+  common.stored_channels =
+      rotated ? rotated_prefix(params.v_pool.layout.padded_channels(), params.out.channels()) : plain_channels;
+  const auto fits = [&](bool split) {
+    return plan_jobs(common, false, split, 1).shared_bytes <= Context::current().shared_bytes;
+  };
+  // Float32 stages keys and values in turn, and few queries, so it has room at any head size.
+  const bool float32 = needs_float32(params) || !fits(true) || !fits(false);
+  if (float32) common.stored_channels = plain_channels;
+  if (rotated && !float32) common.rotated_totals = workspace<float>(tokens * params.q.heads() * common.stored_channels);
+
   // The host cannot see the counts. Their mean tells plain decoding from a few speculated tokens for each sequence.
   const int64_t mean_rows = greater<int64_t>(tokens / greater<int64_t>(batch, 1), 1) * params.group();
-  Plan split = plan_jobs(common, true, params.visible || mean_rows > kMostSplitRows ? params.group() : mean_rows);
+  Plan split = plan_jobs(common, float32, true, params.visible || mean_rows > kMostSplitRows ? params.group() : mean_rows);
   common.splits = split.launch.splits = plan_splits(split);
-  common.verdicts = split.launch.verdicts =
-      check_step(AttendRule{params, common.splits}, tokens, params.visible ? kListCheckBytes : 0);
+  launch(count_kernel, 1, kCountThreads, kExchangeBytes, common);
   launch(split.kernel.entry, common.splits.workers, split.warps * kLanes, split.shared_bytes, split.launch);
 
   const bool all_listed = params.visible && !params.use_visible;
   if (batch > 0 && tokens > 1 && tokens * params.group() > kMostSplitRows && !all_listed) {
-    const Plan whole = plan_jobs(common, false, kPrefillRows);
+    const Plan whole = plan_jobs(common, float32, false, kPrefillRows);
     const JobShape shape = whole.launch.shape;
     launch(whole.kernel.entry,
            first_query_block(tokens, batch, params.group(), shape) * params.k_pool.heads * shape.slices,
@@ -293,6 +284,66 @@ void attend(const AttendParams& params) {
   }
   launch(finish_kernel, ceil_div<int64_t>(tokens * finishers_of_token(params.q), kFinishWarps), kFinishWarps * kLanes,
          kFinishWarps * common.stored_channels * 4, common);
+}
+
+/// Attention over disjoint keys, in float32, to be merged.
+class Parts {
+ public:
+  Parts(const AttendParams& params, const Verdicts& verdicts, int64_t count) : verdicts_(verdicts) {
+    const int64_t rows = params.q.tokens() * params.q.heads();
+    const int64_t channels = params.out.channels();
+    auto* outs = reinterpret_cast<uint8_t*>(workspace<float>(count * rows * channels));
+    lses_ = workspace<float>(count * rows);
+    all_.parts = {{outs, {count, rows, channels}, {4 * rows * channels, 4 * channels, 4}, true}, Dtype::kF32};
+    all_.lses = {lses_, {0, rows}, {rows, 1}, true};
+    const int item_bytes = element_bytes(params.out.dtype);
+    all_.out = {{params.out.bytes.data, {1, rows, channels}, {0, item_bytes * channels, item_bytes}, true}, params.out.dtype};
+    all_.lse = {params.lse.data, {rows}, {1}, true};
+  }
+
+  /// Sink logits go into the last part.
+  void add(AttendParams params, const TileChoice& choice = {}) {
+    const int64_t index = all_.lses.size[0]++;
+    const int64_t row_bytes = all_.parts.bytes.stride[1];
+    params.out.dtype = Dtype::kF32;
+    params.out.bytes.data = all_.parts.row(index, 0);
+    params.out.bytes.stride[0] = row_bytes * params.q.heads();
+    params.out.bytes.stride[1] = row_bytes;
+    params.lse.data = lses_ + index * all_.lses.size[1];
+    if (index + 1 < all_.parts.tokens()) params.sink_logits = {};
+    attend_part(params, verdicts_, choice);
+  }
+
+  const MergeParams& all() const { return all_; }
+
+ private:
+  Verdicts verdicts_;
+  float* lses_;
+  MergeParams all_;
+};
+
+}  // namespace
+
+void attend(const AttendParams& params) {
+  require_aligned(params.k_pool, "k_pool");
+  require_aligned(params.v_pool, "v_pool");
+  const int64_t tokens = params.q.tokens();
+  if (tokens == 0) return;
+  const bool has_copies = params.scoring.exact.tokens.given;
+  const bool is_sparse = params.prefill.ends && tokens >= kPrefillTile;
+  const Verdicts verdicts = check_step(AttendRule{params}, tokens, params.visible ? kListCheckBytes : 0);
+  if (!has_copies && !is_sparse) return attend_part(params, verdicts, {});
+
+  Parts parts(params, verdicts, has_copies && is_sparse ? 3 : 2);
+  if (has_copies) parts.add(params.on_copies());
+  TileChoice choice = is_sparse ? open_tiles(params, verdicts) : TileChoice{};
+  parts.add(params, choice);
+  if (is_sparse) {
+    choose_tiles(params, verdicts, choice, parts.all().lses);
+    choice.wanted = Fate::kChosen;
+    parts.add(params, choice);
+  }
+  merge(parts.all());
 }
 
 }  // namespace kvstore::cuda

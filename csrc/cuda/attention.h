@@ -32,6 +32,7 @@ struct AttendLaunch {
   AttendParams params;
   Verdicts verdicts;
   Splits splits;
+  TileChoice choice;
   int stored_channels = 0;          // of the values, as they are added up: whole groups
   float* rotated_totals = nullptr;  // [tokens, heads, stored_channels] in place of `out`, where those are rotated
   bool split = false;               // which of the two kinds of job this launch runs
@@ -99,12 +100,25 @@ KVSTORE_DEVICE void write_total(RowResult result, Dtype dtype, int channel, floa
   store_float(result.out + channel * element_bytes(dtype), dtype, result.factor == 0.0f ? 0.0f : total * result.factor);
 }
 
+/// Whether the rows of a task differ in reading any of the lanes' keys, beyond what `QueryRow::sees` says.
+KVSTORE_DEVICE bool is_disputed(const AttendLaunch& launch, const Task& task, int key) {
+  if (launch.choice.skippable == nullptr && !launch.params.scoring.exact.tokens) return false;
+  return ballot(key >= 0 && (task.disputed.holds(key) || task.filters_passing(key) < 3)) != 0;
+}
+
+KVSTORE_DEVICE TileFilter filter_of(const AttendLaunch& launch, const Task& task, int token) {
+  const AttendParams& params = launch.params;
+  return launch.choice.filter({params.scoring, params.paging, task.queries.seq}, token, task.queries.kv_head, params.k_pool.heads);
+}
+
 /// Plans in shared memory, which keeps the task out of the main loop's registers.
 KVSTORE_DEVICE void plan_task(const AttendLaunch& launch, int64_t at) {
   sync_threads();
   if (thread_index() == 0) {
-    *shared_at<Task>(0) = launch.split ? split_task(launch.params, launch.splits, launch.verdicts, grid_index(), at)
+    Task& task = *shared_at<Task>(0);
+    task = launch.split ? split_task(launch.params, launch.splits, grid_index(), at)
                                        : whole_task(launch.params, launch.shape, launch.verdicts, grid_index());
+    if (task.queries.rows > 0) task.divide_keys(launch.params, launch.choice);
   }
   sync_threads();
 }
@@ -126,6 +140,7 @@ KVSTORE_DEVICE void run_task(const AttendLaunch& launch, const Task& task) {
     bool fetched = false;
     while (!fetched && next_tile < task.end_tile && (!holding || free_stage != stage)) {
       next_key = task.keys.key(next_tile++);
+      if (launch.choice.skippable != nullptr && task.filters_passing(next_key) == 0) next_key = -1;
       fetched = scoring.mask ? mask_shows_any(scoring, task.queries, next_key) : ballot(next_key >= 0) != 0;
     }
     if (fetched) math.fetch(next_key, free_stage);

@@ -15,7 +15,6 @@ Context& Context::current() { return *current_context; }
 
 void require_aligned(const Pool& pool, const char* name) {
   const auto offsets = reinterpret_cast<intptr_t>(pool.data) | pool.block_bytes | pool.head_bytes;
-  ops::require(code_bits(pool.format) >= 4, name, " has a format without a CUDA kernel");
   ops::require(!is_quantized(pool.format) || offsets % 16 == 0, name,
                " is quantized, so on CUDA its address and strides must be multiples of 16 bytes");
 }

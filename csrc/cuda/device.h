@@ -14,6 +14,8 @@
 #endif
 
 #define KVSTORE_DEVICE __device__ __forceinline__
+/// For long code that is called from several places, or that should stay out of a hot loop.
+#define KVSTORE_COLD inline __device__ __noinline__
 
 namespace kvstore::cuda {
 

@@ -27,14 +27,14 @@ KVSTORE_DEVICE bool repeats_a_key(const Ints<3>& visible, int64_t token, int64_t
   return repeats;
 }
 
-/// Checks every kCheckParts-th of a sequence's lists, from the `part`th on. All threads call it.
-KVSTORE_DEVICE bool bad_lists(const AttendParams& params, int64_t seq, int part) {
+/// Checks this thread block's share of a sequence's lists. All threads call it.
+KVSTORE_DEVICE bool bad_lists(const AttendParams& params, int64_t seq, Share lists) {
   const Paging& paging = params.paging;
   const Ints<3>& visible = params.visible;
   const KeyRange allowed{-1, paging.lengths(seq)};
   const KeyRange released = paging.released_keys(seq);
   bool bad = false;
-  for (int64_t index = part; index < paging.new_tokens(seq) * visible.size[1]; index += kCheckParts) {
+  for (int64_t index = lists.first; index < paging.new_tokens(seq) * visible.size[1]; index += lists.step) {
     const int64_t token = paging.token_starts(seq) + index / visible.size[1];
     const int64_t list = index % visible.size[1];
     bool out_of_order = false;  // `select` gives ascending keys, which are distinct as they stand

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kMergeWarps* kLanes) merge_kernel(const __grid
       if (own.sum == 0.0f) continue;  // an empty part's output may be anything
       total = fmaf(state.weight_of(own) / state.sum, channel_of(parts, parts.row(part, row), c), total);
     }
-    store_float(params.out.row(0, row) + c * element_bytes(parts.dtype), parts.dtype, total);
+    store_float(params.out.row(0, row) + c * element_bytes(params.out.dtype), params.out.dtype, total);
   }
   if (lane_index() == 0) params.lse(row) = state.lse();
 }

@@ -11,13 +11,15 @@ constexpr float kLog2E = 1.4426950408889634f;
 struct QueryRow {
   int token = 0;
   int head = 0;
+  int place = 0;
   int position = 0;
   KeySpan sinks, recent;  // the places that it sees
+  TileFilter filter{};
 
   KVSTORE_DEVICE static QueryRow of(const Sequence& sequence, int token, int head) {
     const int64_t place = sequence.query_place(token);
     const VisibleKeys visible = sequence.visible_places(place, place);
-    return {token, head, static_cast<int>(sequence.query_position(token, place)), KeySpan::of(visible.sinks),
+    return {token, head, static_cast<int>(place), static_cast<int>(sequence.query_position(token, place)), KeySpan::of(visible.sinks),
             KeySpan::of(visible.recent)};
   }
 
@@ -41,6 +43,10 @@ KVSTORE_INLINE bool has_biases(const Scoring& scoring) {
   return scoring.alibi_slopes || scoring.relative_buckets || scoring.mask || scoring.tree_mask;
 }
 
+KVSTORE_INLINE bool modifies_scores(const Scoring& scoring) {
+  return has_biases(scoring) || scoring.softcap != 0.0f || scoring.relative_keys;
+}
+
 KVSTORE_DEVICE float capped(const Scoring& scoring, float score) {
   return scoring.softcap == 0.0f ? score : scoring.softcap * tanhf(score / scoring.softcap);
 }
@@ -53,7 +59,10 @@ KVSTORE_DEVICE float roughly_capped(float score, float cap, float inverse_cap) {
 /// The passes after the cap. Hiding replaces the score, which may be NaN.
 KVSTORE_DEVICE float biased(const Sequence& sequence, const QueryRow& row, PlacedKey key, float score) {
   const Scoring& scoring = sequence.scoring;
-  if (!row.sees(key.place) || sequence.tree_hides(row.token, key.key)) return -kInfinity;
+  if (!row.sees(key.place) || sequence.tree_hides(row.token, key.key) || !row.filter.passes(key.key)) return -kInfinity;
+  const ExactRule& exact = scoring.exact;
+  if (exact.tokens && sequence.exact_keys(row.token, row.place).holds(key.key, key.place) != exact.on_copies)
+    return -kInfinity;
   if (scoring.alibi_slopes) {
     const float distance = magnitude(static_cast<float>(int64_t{row.position} - key.position));
     score = fmaf(-scoring.alibi_slopes(sequence.index, row.head), distance, score);
@@ -83,6 +92,19 @@ KVSTORE_DEVICE float relative_product(const Scoring& scoring, const QueryRow& ro
     left &= ~ballot(own == distance);
   }
   return product;
+}
+
+/// All the passes, for an estimate of one scaled score. Lanes need not share their query.
+KVSTORE_COLD float modified(const QueryParams& params, const Sequence& sequence, const QueryRow& row, int key, float score) {
+  const Scoring& scoring = params.scoring;
+  const PlacedKey placed = PlacedKey::of(sequence, key);
+  if (scoring.relative_keys) {
+    const Floats<3>& table = scoring.relative_keys;
+    const float* added = &table(relative_distance(row.position, placed.position, table.size[0]), row.head, 0);
+    const uint8_t* query = params.q.row(row.token, row.head);
+    for (int c = 0; c < table.size[2]; ++c) score = fmaf(scoring.scale * channel_of(params.q, query, c), added[c], score);
+  }
+  return biased(sequence, row, placed, capped(scoring, score));
 }
 
 /// Whether the mask shows any of the lanes' keys to any row. All threads call it, and it is a barrier.

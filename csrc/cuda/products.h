@@ -9,10 +9,6 @@
 
 namespace kvstore::cuda {
 
-/// `g` and `t` of the fragment layouts.
-KVSTORE_DEVICE int fragment_row() { return lane_index() >> 2; }
-KVSTORE_DEVICE int fragment_pair() { return lane_index() & 3; }
-
 template <int kRowTiles>
 using Scores = float[kRowTiles][kTile / 8][4];
 
@@ -39,7 +35,7 @@ struct GroupOfQueries {
   }
 };
 
-/// The f16 vectors that a tile of `rot4` keys are added to. Consecutive keys share row 0, but key 0 has row 1.
+/// The f16 vectors that a tile of rotated keys are added to. Consecutive keys share row 0, but key 0 has row 1.
 struct StagedCentres {
   const uint8_t* rows = nullptr;  // null in other formats
   int stride = 0;
@@ -229,7 +225,7 @@ KVSTORE_DEVICE void add_codes(const Scores<kRowTiles>& weights, const uint8_t* v
   }
 }
 
-/// The values of a latent `rot4` cache are keys, and have centres. A centre that no `present` key has may be NaN.
+/// The values of a latent rotated cache are keys, and have centres. A centre that no `present` key has may be NaN.
 template <int kRowTiles, int kGroups>
 KVSTORE_DEVICE void add_centres(const Scores<kRowTiles>& weights, const StagedCentres& centres, uint32_t present,
                                 int first_group, int groups, Totals<kRowTiles, kGroups>& totals) {

@@ -2,7 +2,7 @@
 // Results equal those of core/row_codec.h and core/rotation.h to the last bit.
 #pragma once
 
-#include "cuda/threads.h"
+#include "cuda/codes.h"
 
 namespace kvstore::cuda {
 
@@ -79,7 +79,7 @@ KVSTORE_DEVICE void unrotate_row(float* x, int channels) {
 /// Where a key's or value's bytes are. Both are null for an absent key.
 struct StoredRow {
   const uint8_t* bytes = nullptr;
-  const uint8_t* centre = nullptr;  // of `rot4` keys
+  const uint8_t* centre = nullptr;  // of rotated keys
 };
 
 /// A negative `key` is absent.
@@ -97,21 +97,17 @@ KVSTORE_DEVICE float stored_channel(const Pool& pool, StoredRow row, int channel
     return channel < pool.channels ? load_float(row.bytes + channel * pool.channel_bytes, dtype_of(format)) : 0.0f;
   const RowLayout& layout = pool.layout;
   const int group = channel / kGroup;
-  const int c = channel % kGroup;
-  int code = format == Format::kQ8_0 ? row.bytes[layout.codes + channel]
-                                     : (row.bytes[layout.codes + 16 * group + c % 16] >> (c / 16 * 4)) & 15;
-  if (code_bits(format) == 5)
-    code |= ((row.bytes[layout.fifth_bits + 4 * group + fifth_bit(c) / 8] >> (fifth_bit(c) % 8)) & 1) << 4;
-  const auto scale = load<uint16_t>(row.bytes + 2 * group);
-  if (is_rotated(format)) {
-    const float x = from_bf16(scale) * static_cast<float>(Traits<Format::kRot4>::level(code) - zero_level(format));
-    return row.centre != nullptr ? x + widen_f16(load<uint16_t>(row.centre + 2 * channel)) : x;
-  }
-  const float x = widen_f16(scale) * static_cast<float>(code - zero_level(format));
-  return has_minimum(format) ? x + widen_f16(load<uint16_t>(row.bytes + 2 * (layout.groups + group))) : x;
+  float x = 0.0f;
+  with_quantized(format, [&](auto tag) {
+    constexpr Format kFormat = decltype(tag)::value;
+    x = load_float(row.bytes + 2 * group, dtype_of(kFormat)) *
+        static_cast<float>(level_at<kFormat>(row.bytes, layout, channel) - zero_level(kFormat));
+    if (has_minimum(kFormat)) x += widen_f16(load<uint16_t>(row.bytes + 2 * (layout.groups + group)));
+  });
+  return row.centre != nullptr ? x + widen_f16(load<uint16_t>(row.centre + 2 * channel)) : x;
 }
 
-/// As the user sees a row, or after the rotation of `rot4` and of sketches.
+/// As the user sees a row, or after the rotation of the rotated formats and of sketches.
 enum class Basis : uint8_t { kPlain, kRotated };
 
 /// Fills `x` to whole groups.

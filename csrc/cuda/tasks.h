@@ -5,7 +5,7 @@
 // as many thread blocks as the GPU holds at once (stream-K), and a last kernel merges the jobs that were cut.
 #pragma once
 
-#include "cuda/checks.h"
+#include "cuda/tile_choice.h"
 
 namespace kvstore::cuda {
 
@@ -28,28 +28,12 @@ struct QueryBlock {
   KVSTORE_DEVICE int head(int row) const { return first_head + (skipped + row) % heads; }
 };
 
-/// Half-open, like KeyRange, in half the registers.
-struct KeySpan {
-  int begin = 0;
-  int end = 0;
-
-  KVSTORE_DEVICE static KeySpan of(KeyRange keys) {
-    return keys.size() == 0 ? KeySpan{} : KeySpan{static_cast<int>(keys.begin), static_cast<int>(keys.end)};
-  }
-  KVSTORE_DEVICE bool holds(int key) const { return key >= begin && key < end; }
-  KVSTORE_DEVICE int tiles() const { return end == 0 ? 0 : (end - 1) / kTile - begin / kTile + 1; }
-  /// Which keys of the tile that starts at `first` it holds.
-  KVSTORE_DEVICE uint32_t bits(int first) const {
-    const auto below = [&](int key) { return key - first >= kTile ? kAllLanes : (1u << greater(key - first, 0)) - 1; };
-    return below(end) & ~below(begin);
-  }
-};
-
 /// The keys of a job: two spans in tiles that start at multiples of kTile, or the entries of a list.
 struct KeyWalk {
   KeySpan sinks, recent;
   const int32_t* list = nullptr;
   int64_t list_stride = 0;
+  KeySpan first_listed{}, later_listed{};  // other entries are passed over
 
   KVSTORE_DEVICE int tiles() const { return sinks.tiles() + recent.tiles(); }
 
@@ -59,7 +43,9 @@ struct KeyWalk {
     const KeySpan span = early ? sinks : recent;
     const int index = (span.begin / kTile + tile - (early ? 0 : sinks.tiles())) * kTile + lane_index();
     if (!span.holds(index)) return -1;
-    return list != nullptr ? list[index * list_stride] : index;
+    if (list == nullptr) return index;
+    const int listed = list[index * list_stride];
+    return first_listed.holds(listed) || later_listed.holds(listed) ? listed : -1;
   }
 };
 
@@ -122,7 +108,12 @@ struct Jobs {
     const bool tree = params.scoring.tree_mask.given;
     const VisibleKeys keys = sequence.keys_to_read(sequence.first_new_key() + (tree ? 0 : first),
                                                    tree ? sequence.length - 1 : sequence.first_new_key() + last);
-    return {KeySpan::of(keys.sinks), KeySpan::of(keys.recent)};
+    const VisibleKeys own = part_of(keys, sequence.first_token + first, last - first + 1);
+    return {KeySpan::of(own.sinks), KeySpan::of(own.recent)};
+  }
+
+  KVSTORE_DEVICE VisibleKeys part_of(VisibleKeys keys, int64_t token, int64_t count) const {
+    return sequence.part_of(keys, token, count, params.scoring.exact.on_copies);
   }
 
   /// Where keys are split, every job of a sequence has as many tiles.
@@ -131,7 +122,8 @@ struct Jobs {
     const Ints<3>& visible = params.visible;
     if (visible.size[2] == 0) return {};
     const int64_t list = block.first_head / (params.q.heads() / visible.size[1]);
-    return {{}, KeySpan::of({0, visible.size[2]}), &visible(block.first_token, list, 0), visible.stride[2]};
+    const VisibleKeys own = part_of({{}, {0, sequence.length}}, block.first_token, 1);
+    return {{}, KeySpan::of({0, visible.size[2]}), &visible(block.first_token, list, 0), visible.stride[2], KeySpan::of(own.sinks), KeySpan::of(own.recent)};
   }
 
   /// A job without keys still has its results to write.
@@ -164,33 +156,49 @@ struct Task {
   int slice = 0;
   int64_t partial_row = -1;  // -1: the task is the whole job
   int64_t next = -1;         // the worker's next tile among all; -1: none
+  KeySpan disputed;          // keys that only some of the queries read from their copies
+  TileFilter filters[3];     // of the tiles of queries that its rows, at most 128, can lie in
+
+  /// Works out the last two.
+  KVSTORE_DEVICE void divide_keys(const AttendParams& params, const TileChoice& choice) {
+    const Sequence sequence(params.scoring, params.paging, queries.seq);
+    const int last = queries.token(queries.rows - 1);
+    if (params.scoring.exact.tokens)
+      disputed = KeySpan::of(sequence.disputed_keys(queries.first_token, last - queries.first_token + 1));
+    for (int i = 0; i < 3 && choice.skippable != nullptr; ++i) {
+      const int token = lesser(queries.first_token + i * kPrefillTile, last);
+      filters[i] = choice.filter(sequence, token, queries.kv_head, params.k_pool.heads);
+    }
+  }
+
+  KVSTORE_DEVICE int filters_passing(int key) const {
+    int count = 0;
+    for (const TileFilter& filter : filters) count += filter.passes(key) ? 1 : 0;
+    return count;
+  }
 };
 
 /// The task of `worker` that starts at tile `at` of all; -1 asks for its first.
-KVSTORE_DEVICE Task split_task(const AttendParams& params, const Splits& splits, const Verdicts& verdicts,
-                               int64_t worker, int64_t at) {
+KVSTORE_DEVICE Task split_task(const AttendParams& params, const Splits& splits, int64_t worker, int64_t at) {
   const int64_t batch = params.paging.batch();
   const int64_t each = splits.worker_tiles(batch);
   const int64_t end = lesser((worker + 1) * each, splits.first_tiles[batch]);
   at = greater(at, worker * each);
-  if (at >= end || !verdicts.step_passed()) return {};
+  if (at >= end) return {};
   const int64_t seq = last_not_after(batch, at, [&](int64_t index) { return splits.first_tiles[index]; });
+  const Jobs jobs(params, splits.shape, seq);
+  const int64_t tiles = jobs.tiles_each();
+  const int64_t job = (at - splits.first_tiles[seq]) / tiles;
+  const int64_t job_start = splits.first_tiles[seq] + job * tiles;
+  const int64_t block = job / splits.shape.slices;
+  const int64_t stop = lesser(end, job_start + tiles);
   Task task;
-  int64_t stop = lesser(end, splits.first_tiles[seq + 1]);
-  if (verdicts.passed(seq)) {
-    const Jobs jobs(params, splits.shape, seq);
-    const int64_t tiles = jobs.tiles_each();
-    const int64_t job = (at - splits.first_tiles[seq]) / tiles;
-    const int64_t job_start = splits.first_tiles[seq] + job * tiles;
-    const int64_t block = job / splits.shape.slices;
-    stop = lesser(end, job_start + tiles);
-    task.queries = jobs.queries(block / jobs.blocks_of_stream(), block % jobs.blocks_of_stream());
-    task.keys = jobs.split_keys(task.queries);
-    task.first_tile = static_cast<int>(at - job_start);
-    task.end_tile = lesser(static_cast<int>(stop - job_start), task.keys.tiles());
-    task.slice = static_cast<int>(job % splits.shape.slices);
-    if (stop - at < tiles) task.partial_row = splits.first_partial_row(worker, job_start > worker * each);
-  }
+  task.queries = jobs.queries(block / jobs.blocks_of_stream(), block % jobs.blocks_of_stream());
+  task.keys = jobs.split_keys(task.queries);
+  task.first_tile = static_cast<int>(at - job_start);
+  task.end_tile = lesser(static_cast<int>(stop - job_start), task.keys.tiles());
+  task.slice = static_cast<int>(job % splits.shape.slices);
+  if (stop - at < tiles) task.partial_row = splits.first_partial_row(worker, job_start > worker * each);
   task.next = stop < end ? stop : -1;
   return task;
 }

@@ -66,7 +66,7 @@ class TensorMath {
     Scores<kRowTiles> scores = {};
     score(staged, centres, scores);
     scale_and_cap(scores);
-    if (has_biases(params_.scoring)) {
+    if (has_biases(params_.scoring) || is_disputed(launch_, task_, key)) {
       add_biases(key, scores);
     } else {
       hide_unseen(key, scores);
@@ -128,6 +128,7 @@ class TensorMath {
     if (lane < rows()) {
       const Sequence sequence(params_.scoring, params_.paging, block.seq);
       query_rows()[lane] = QueryRow::of(sequence, block.token(first_row() + lane), block.head(first_row() + lane));
+      query_rows()[lane].filter = filter_of(launch_, task_, query_rows()[lane].token);
       source = params_.q.row(query_rows()[lane].token, query_rows()[lane].head);
     }
     float factor = 1.0f;

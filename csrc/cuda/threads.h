@@ -10,7 +10,7 @@ namespace kvstore::cuda {
 
 constexpr int kLanes = 32;
 constexpr uint32_t kAllLanes = 0xffffffffu;
-/// Keys in a tile: one for each lane, and the keys of one `rot4` centre or one sketch.
+/// Keys in a tile: one for each lane, and the keys of one centre or one sketch.
 constexpr int kTile = 32;
 static_assert(kTile == kLanes && kTile == kHeaderTokens && kGroup == kLanes);
 
@@ -54,9 +54,35 @@ struct alignas(16) FourFloats {
   float x[4];
 };
 
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  uint32_t x[kCount];
+};
+
+/// Half-open, like KeyRange, in half the registers.
+struct KeySpan {
+  int begin = 0;
+  int end = 0;
+
+  KVSTORE_DEVICE static KeySpan of(KeyRange keys) {
+    return keys.size() == 0 ? KeySpan{} : KeySpan{static_cast<int>(keys.begin), static_cast<int>(keys.end)};
+  }
+  KVSTORE_DEVICE bool holds(int key) const { return key >= begin && key < end; }
+  KVSTORE_DEVICE int tiles() const { return end == 0 ? 0 : (end - 1) / kTile - begin / kTile + 1; }
+  /// Which keys of the tile that starts at `first` it holds.
+  KVSTORE_DEVICE uint32_t bits(int first) const {
+    const auto below = [&](int key) { return key - first >= kTile ? kAllLanes : (1u << greater(key - first, 0)) - 1; };
+    return below(end) & ~below(begin);
+  }
+};
+
 KVSTORE_DEVICE int lane_index() { return thread_index() & (kLanes - 1); }
 KVSTORE_DEVICE int warp_index() { return thread_index() >> 5; }
 KVSTORE_DEVICE int warp_count() { return thread_count() >> 5; }
+
+/// `g` and `t` of the fragment layouts.
+KVSTORE_DEVICE int fragment_row() { return lane_index() >> 2; }
+KVSTORE_DEVICE int fragment_pair() { return lane_index() & 3; }
 
 /// What `lane` holds in `value`.
 template <class T>
@@ -75,6 +101,14 @@ template <int kWidth = kLanes, class T, class Join>
 KVSTORE_DEVICE T join_lanes(T value, Join join) {
 #pragma unroll
   for (int distance = 1; distance < kWidth; distance *= 2) value = join(value, shuffle(value, lane_index() ^ distance));
+  return value;
+}
+
+/// Joins the values of the eight lanes that have the same `fragment_pair`.
+template <class T, class Join>
+KVSTORE_DEVICE T join_rows(T value, Join join) {
+#pragma unroll
+  for (int distance = 4; distance < kLanes; distance *= 2) value = join(value, shuffle(value, lane_index() ^ distance));
   return value;
 }
 

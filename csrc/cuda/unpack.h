@@ -5,9 +5,7 @@
 // Reading two bytes at a time suits every row layout, as all their parts start at even offsets.
 #pragma once
 
-#include <type_traits>
-
-#include "cuda/threads.h"
+#include "cuda/codes.h"
 
 namespace kvstore::cuda {
 
@@ -24,27 +22,15 @@ constexpr uint32_t kUnitPlaces = in_both_halves(kType == Dtype::kF16 ? 0x6400 : 
 template <Dtype kType>
 constexpr uint32_t kOnes = in_both_halves(kType == Dtype::kF16 ? 0x3c00 : 0x3f80);
 
-/// Four of rot4's steps, a byte each.
-KVSTORE_INLINE constexpr uint32_t rot4_steps(int first, int direction) {
-  uint32_t bytes = 0;
-  for (int i = 0; i < 4; ++i)
-    bytes |= static_cast<uint32_t>(Traits<Format::kRot4>::step(first + i * direction)) << (8 * i);
-  return bytes;
-}
-
 /// A quad as four bytes, each 128 above its number of steps.
 template <Format kFormat>
 KVSTORE_DEVICE uint32_t quad_bytes(const uint8_t* codes, int group, int quad) {
   if constexpr (kFormat == Format::kQ8_0) {
     return permute(load_half(codes + 32 * group + 2 * quad), load_half(codes + 32 * group + 16 + 2 * quad), 0x5140);
   } else {
-    // The codes are selectors. One with its top bit set yields 0, as no step has that bit.
-    static_assert(Traits<Format::kRot4>::step(7) < 128);
-    constexpr uint32_t kRising[2] = {rot4_steps(0, 1), rot4_steps(4, 1)};
-    constexpr uint32_t kFalling[2] = {rot4_steps(7, -1), rot4_steps(3, -1)};
-    const uint32_t nibbles = load_half(codes + 16 * group + 2 * quad);
-    return 0x80808080u + permute(kRising[0], kRising[1], nibbles ^ 0x8888u) -
-           permute(kFalling[0], kFalling[1], nibbles);
+    constexpr int kBits = code_bits(kFormat);
+    const uint32_t nibbles = load_nibbles<kBits, uint16_t>(codes + code_bytes(kBits) * group, quad);
+    return grid_bytes<kFormat, 128>(nibbles, nibbles ^ 0x8888u);
   }
 }
 
@@ -98,14 +84,6 @@ KVSTORE_DEVICE float scale_of(const uint8_t* row, int group) {
 
 KVSTORE_DEVICE float minimum_of(const uint8_t* row, const RowLayout& layout, int group) {
   return widen_f16(load<uint16_t>(row + 2 * (layout.groups + group)));
-}
-
-/// Calls `run` with a quantized format as a constant.
-template <class Run>
-KVSTORE_DEVICE void with_quantized(Format format, Run run) {
-  with_format(format, [&](auto tag) {
-    if constexpr (is_quantized(decltype(tag)::value) && code_bits(decltype(tag)::value) >= 4) run(tag);
-  });
 }
 
 }  // namespace kvstore::cuda

@@ -9,6 +9,7 @@
 #include "ops/require.h"
 
 #define KVSTORE_DEVICE inline
+#define KVSTORE_COLD inline
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
