@@ -328,7 +328,7 @@ void attend(const AttendParams& params) {
   require_aligned(params.k_pool, "k_pool");
   require_aligned(params.v_pool, "v_pool");
   const int64_t tokens = params.q.tokens();
-  if (tokens == 0) return;
+  if (tokens == 0 || lean::attend(params)) return;
   const bool has_copies = params.scoring.exact.tokens.given;
   const bool is_sparse = params.prefill.ends && tokens >= kPrefillTile;
   const Verdicts verdicts = check_step(AttendRule{params}, tokens, params.visible ? kListCheckBytes : 0);

@@ -26,6 +26,9 @@ class Context {
   Context* outer_;
 };
 
+/// An early kernel is set up while the one before it still runs, and must call `wait_for_previous_kernel` first.
+enum class Start : uint8_t { kInTurn, kEarly };
+
 template <class T>
 T* workspace(int64_t count) {
   return static_cast<T*>(Context::current().allocate(count * static_cast<int64_t>(sizeof(T))));
@@ -43,6 +46,11 @@ void select(const SelectParams& params);
 void anchors(const AnchorParams& params);
 void merge(const MergeParams& params);
 void summarize(const SummarizeParams& params);
+
+namespace lean {
+/// False, with nothing done, for a call that is left to the general kernel.
+bool attend(const AttendParams& params);
+}  // namespace lean
 
 constexpr Kernels kKernels{update, get, attend, mass, select, anchors, merge, summarize};
 

@@ -42,11 +42,11 @@ KVSTORE_DEVICE uint32_t grid_bytes(uint32_t nibbles, uint32_t flipped) {
     static_assert(zero_level(kFormat) < 128);
     constexpr uint32_t kRising[2] = {grid_word<kFormat>(8, 0, 1), grid_word<kFormat>(12, 0, 1)};
     constexpr uint32_t kFalling[2] = {grid_word<kFormat>(0, 0, -1), grid_word<kFormat>(4, 0, -1)};
-    return kZero * 0x01010101u + permute(kRising[0], kRising[1], flipped) -
-           permute(kFalling[0], kFalling[1], nibbles);
+    return kZero * 0x01010101u + permute(kRising[0] + opaque_zero(), kRising[1], flipped) -
+           permute(kFalling[0] + opaque_zero(), kFalling[1], nibbles);
   } else {
     constexpr uint32_t kPoints[2] = {grid_word<kFormat>(0, kZero, 1), grid_word<kFormat>(4, kZero, 1)};
-    return permute(kPoints[0], kPoints[1], nibbles & 0x7777u);
+    return permute(kPoints[0] + opaque_zero(), kPoints[1], nibbles & 0x7777u);
   }
 }
 

@@ -23,6 +23,9 @@ KVSTORE_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 KVSTORE_DEVICE int thread_count() { return static_cast<int>(blockDim.x); }
 KVSTORE_DEVICE int64_t grid_index() { return blockIdx.x; }
 
+/// A 0 that the compiler does not know. A constant plus this stays in a register, and is not made anew for each use.
+KVSTORE_DEVICE uint32_t opaque_zero() { return threadIdx.y; }
+
 KVSTORE_DEVICE uint8_t* shared_memory() {
   extern __shared__ __align__(16) uint8_t dynamic_shared[];
   return dynamic_shared;
@@ -81,6 +84,13 @@ KVSTORE_DEVICE uint32_t pack_pair(float low, float high) {
   return pair;
 }
 
+/// `a * b + c` in each half, in bf16, rounded once. Subnormal numbers count.
+KVSTORE_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
 /// `a - b` in each half. Before compute capability 9.0, bf16 has a multiply-add and no subtraction.
 template <Dtype kType>
 KVSTORE_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
@@ -89,7 +99,7 @@ KVSTORE_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
   } else {
     constexpr uint32_t kMinusOnes = 0xbf80bf80u;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(b), "r"(kMinusOnes), "r"(a));
+    pair = multiply_add_pairs(b, kMinusOnes, a);
   }
   return pair;
 }
@@ -114,6 +124,23 @@ KVSTORE_DEVICE void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
+}
+
+/// C [16, 8] += A [16, 32] B [32, 8], for unsigned bytes A and signed bytes B. C is laid out as above, and a lane holds
+///   a[0] = A[g][4t .. 4t + 3]   a[1] = A[g + 8][4t .. 4t + 3]   a[2], a[3]: the same, 16 columns on
+///   b0 = B[4t .. 4t + 3][g]     b1: the same, 16 rows on
+KVSTORE_DEVICE void multiply_add_bytes(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/// A lane gives M[g][2t, 2t + 1] of an 8 by 8 matrix of 16-bit elements, and gets M[2t, 2t + 1][g].
+KVSTORE_DEVICE uint32_t transpose_pairs(uint32_t pair) {
+  uint32_t turned;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned) : "r"(pair));
+  return turned;
 }
 
 KVSTORE_DEVICE uint32_t shared_address(const void* at) { return static_cast<uint32_t>(__cvta_generic_to_shared(at)); }
@@ -142,7 +169,7 @@ KVSTORE_DEVICE void copy_async(void* to, const void* from, bool present) {
   const uint32_t read_bytes = present ? kBytes : 0;
   const uint64_t source = __cvta_generic_to_global(from);
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  :
                  : "r"(shared_address(to)), "l"(source), "r"(read_bytes)
                  : "memory");
@@ -156,6 +183,27 @@ KVSTORE_DEVICE void copy_async(void* to, const void* from, bool present) {
 
 /// Waits for this thread's copies. Other threads see them after a barrier.
 KVSTORE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Makes a group of this thread's copies since the last one.
+KVSTORE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all but this thread's latest `kLeft` groups.
+template <int kLeft>
+KVSTORE_DEVICE void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kLeft) : "memory");
+}
+
+// See Start. Before compute capability 9.0, every kernel starts in turn.
+KVSTORE_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+KVSTORE_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 inline void require_success(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -182,12 +230,19 @@ int occupancy(void (*kernel)(Arguments), int threads, int shared_bytes) {
 }
 
 template <class Arguments>
-void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int shared_bytes, Arguments arguments) {
+void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int shared_bytes, Arguments arguments, Start start) {
   const auto* entry = reinterpret_cast<const void*>(kernel);
   allow_shared_bytes(entry, shared_bytes);
+  // Code for an older GPU, compiled for this one as it was loaded, has no wait in it.
+  cudaFuncAttributes compiled{};
+  if (start == Start::kEarly) require_success(cudaFuncGetAttributes(&compiled, entry));
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(grid), dim3(threads), static_cast<size_t>(shared_bytes),
+                                  static_cast<cudaStream_t>(Context::current().stream), &early, compiled.ptxVersion >= 90 ? 1u : 0u};
   void* pointers[] = {&arguments};
-  require_success(cudaLaunchKernel(entry, dim3(grid), dim3(threads), pointers, shared_bytes,
-                                   static_cast<cudaStream_t>(Context::current().stream)));
+  require_success(cudaLaunchKernelExC(&config, entry, pointers));
 }
 
 }  // namespace kvstore::cuda

@@ -36,6 +36,7 @@ struct KeyWalk {
   KeySpan first_listed{}, later_listed{};  // other entries are passed over
 
   KVSTORE_DEVICE int tiles() const { return sinks.tiles() + recent.tiles(); }
+  KVSTORE_DEVICE bool takes(int listed) const { return first_listed.holds(listed) || later_listed.holds(listed); }
 
   /// This lane's key, or -1.
   KVSTORE_DEVICE int key(int tile) const {
@@ -45,7 +46,7 @@ struct KeyWalk {
     if (!span.holds(index)) return -1;
     if (list == nullptr) return index;
     const int listed = list[index * list_stride];
-    return first_listed.holds(listed) || later_listed.holds(listed) ? listed : -1;
+    return takes(listed) ? listed : -1;
   }
 };
 
@@ -60,14 +61,17 @@ struct Jobs {
   const AttendParams& params;
   JobShape shape;
   Sequence sequence;
+  bool on_copies;
   bool listed;
   int heads;     // of a stream
   int64_t rows;  // of a stream
 
-  KVSTORE_DEVICE Jobs(const AttendParams& call, JobShape job_shape, int64_t seq)
+  KVSTORE_DEVICE Jobs(const AttendParams& call, JobShape job_shape, int64_t seq) : Jobs(call, job_shape, seq, call.scoring.exact.on_copies) {}
+  KVSTORE_DEVICE Jobs(const AttendParams& call, JobShape job_shape, int64_t seq, bool of_copies)
       : params(call),
         shape(job_shape),
         sequence(call.scoring, call.paging, seq),
+        on_copies(of_copies),
         listed(call.reads_list(seq)),
         heads(listed && call.visible.size[1] == call.q.heads() ? 1 : call.group()),
         rows(listed ? heads : heads * sequence.new_tokens) {}
@@ -113,7 +117,7 @@ struct Jobs {
   }
 
   KVSTORE_DEVICE VisibleKeys part_of(VisibleKeys keys, int64_t token, int64_t count) const {
-    return sequence.part_of(keys, token, count, params.scoring.exact.on_copies);
+    return sequence.part_of(keys, token, count, on_copies);
   }
 
   /// Where keys are split, every job of a sequence has as many tiles.

@@ -15,13 +15,13 @@ constexpr int kTile = 32;
 static_assert(kTile == kLanes && kTile == kHeaderTokens && kGroup == kLanes);
 
 template <class Arguments>
-void launch(void (*kernel)(Arguments), int64_t grid, int threads, int shared_bytes, const Arguments& arguments) {
+void launch(void (*kernel)(Arguments), int64_t grid, int threads, int shared_bytes, const Arguments& arguments, Start start = Start::kInTurn) {
   static_assert(sizeof(Arguments) <= 4096, "the limit on a kernel's parameters");
   if (grid == 0) return;
   ops::require(grid <= INT32_MAX, "the call needs ", grid, " thread blocks, but CUDA allows ", INT32_MAX);
   ops::require(shared_bytes <= Context::current().shared_bytes, "this head size and format need ", shared_bytes,
                " bytes of shared memory, but the GPU has ", Context::current().shared_bytes);
-  start_kernel(kernel, static_cast<uint32_t>(grid), threads, shared_bytes, arguments);
+  start_kernel(kernel, static_cast<uint32_t>(grid), threads, shared_bytes, arguments, start);
 }
 
 /// Hands out offsets into a kernel's shared memory.

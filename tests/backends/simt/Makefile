@@ -2,12 +2,12 @@
 CSRC := ../../../csrc
 FLAGS := -std=c++20 -ffp-contract=off -fno-strict-aliasing -fno-math-errno -Wall -Wno-unknown-pragmas -Wno-psabi
 FLAGS += -I. -I$(CSRC) -MMD -MP $(if $(shell grep -sw -m1 avx2 /proc/cpuinfo),-mavx2 -mfma -mf16c -mpopcnt)
-KERNELS := $(notdir $(wildcard $(CSRC)/cuda/kernels/*.cu $(CSRC)/cuda/*.cu $(CSRC)/cuda/select/*.cu))
+KERNELS := $(notdir $(wildcard $(CSRC)/cuda/*/*.cu $(CSRC)/cuda/*.cu))
 MACHINE := machine.cpp instructions.cpp
 HOST := gpu.cpp runner.cpp backend.cpp $(notdir $(wildcard $(CSRC)/ops/*.cpp))
 objects = $(addprefix $(OUT)/,$(addsuffix .o,$(basename $(1))))
 OBJECTS := $(call objects,$(KERNELS) $(MACHINE) $(HOST))
-vpath %.cu $(CSRC)/cuda $(CSRC)/cuda/kernels $(CSRC)/cuda/select
+vpath %.cu $(CSRC)/cuda $(CSRC)/cuda/kernels $(CSRC)/cuda/lean $(CSRC)/cuda/select
 vpath %.cpp $(CSRC)/cuda $(CSRC)/ops ../emulated
 
 SANITIZERS := $(if $(SANITIZE),-g1 -fsanitize=address -fsanitize=alignment -fsanitize=shift -fno-sanitize-recover=all)

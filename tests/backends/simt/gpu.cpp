@@ -1,6 +1,7 @@
 // Puts the simulated GPU behind ../emulated/runner.cpp, in place of the CPU back end.
 //
-// SIMT_SEED orders the threads. SIMT_PROCESSORS and SIMT_SHARED_BYTES describe the GPU.
+// SIMT_SEED orders the threads. SIMT_PROCESSORS and SIMT_SHARED_BYTES describe the GPU. A call fails if it
+// launches more kernels than SIMT_MOST_LAUNCHES.
 #include <cstdlib>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "cpu/threads.h"
 #include "cuda/backend.h"
 #include "machine.h"
+#include "ops/require.h"
 
 namespace kvstore {
 namespace {
@@ -35,7 +37,10 @@ class SimulatedContext final : public cuda::Context {
 template <auto kKernel, class Params>
 void simulate(const Params& params) {
   SimulatedContext context;
+  const int64_t before = simt::launches();
   kKernel(params);
+  const int64_t launches = simt::launches() - before;
+  ops::require(launches <= setting("SIMT_MOST_LAUNCHES", INT32_MAX), "the call took ", launches, " launches");
 }
 
 }  // namespace

@@ -37,11 +37,13 @@ class SimulatedGpu(Backend):
     processors: int = 3
     shared_bytes: int = 163 * 1024  # As on compute capability 8.0.
     seed: int = int(os.environ.get("SIMT_SEED", 1))
+    most_launches: int = 10**9  # A call that takes more raises.
     runner: Path | None = None
 
     @contextlib.contextmanager
     def active(self):
-        settings = [f"SIMT_{name.upper()}={getattr(self, name)}" for name in ("processors", "shared_bytes", "seed")]
+        names = ("processors", "shared_bytes", "seed", "most_launches")
+        settings = [f"SIMT_{name.upper()}={getattr(self, name)}" for name in names]
         settings.append("ASAN_OPTIONS=detect_stack_use_after_return=0")  # It knows nothing of the fibers' stacks.
         with contextlib.closing(Runner(["env", *settings, self.runner or build(self.sanitized)])) as runner:
             with runner:

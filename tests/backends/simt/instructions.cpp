@@ -60,6 +60,40 @@ void multiply_add(void* const* operands) {
 template void multiply_add<Dtype::kF16>(void* const*);
 template void multiply_add<Dtype::kBf16>(void* const*);
 
+/// mma.m16n8k32 for u8 and s8. Element `i` of a fragment is byte `i % 4` of its register `i / 4`.
+void multiply_add_bytes(void* const* operands) {
+  int16_t a[16][32];
+  int16_t b[8][32];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const auto& own = of_lane<ByteProduct>(operands, lane);
+    const int group = lane >> 2;
+    const int in_group = lane % 4;
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) {
+      const int row = i < 4 || (i >= 8 && i < 12) ? group : group + 8;
+      a[row][in_group * 4 + (i & 3) + (i >= 8 ? 16 : 0)] = static_cast<uint8_t>(own.a[i / 4] >> (i % 4 * 8));
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i)
+      b[group][in_group * 4 + (i & 3) + (i >= 4 ? 16 : 0)] = static_cast<int8_t>(own.b[i / 4] >> (i % 4 * 8));
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      int sum = 0;
+      for (int k = 0; k < 32; ++k) sum += a[(lane >> 2) + (i < 2 ? 0 : 8)][k] * b[lane % 4 * 2 + (i & 1)][k];
+      of_lane<ByteProduct>(operands, lane).c[i] += sum;
+    }
+  }
+}
+
+/// movmatrix.m8n8.trans. Each four lanes give one row of the matrix, and get one of its columns.
+void transpose_pairs(void* const* operands) {
+  uint16_t matrix[8][8];
+  for (int lane = 0; lane < kLanes; ++lane) memcpy(&matrix[lane / 4][lane % 4 * 2], operands[lane], 4);
+  for (int lane = 0; lane < kLanes; ++lane)
+    of_lane<uint32_t>(operands, lane) = matrix[lane % 4 * 2][lane / 4] | uint32_t{matrix[lane % 4 * 2 + 1][lane / 4]} << 16;
+}
+
 /// ldmatrix.m8n8.x4. Each four lanes get one row of each matrix, or of its transpose.
 template <bool kTransposed>
 void load_matrices(void* const* operands) {

@@ -20,11 +20,14 @@ struct Copy {
   void* to;
   const void* from;  // null: zeros
   int bytes;
+  int64_t group;
 };
 
 struct Thread {
   std::unique_ptr<Fiber> fiber;
   std::vector<Copy> copies;
+  int64_t groups = 0;  // that it has committed
+  bool must_wait = false;
 };
 
 /// Its lanes run one after another, in an order drawn each time that they are released.
@@ -50,6 +53,8 @@ bool votes = false;
 bool last_votes = false;
 const std::function<void()>* running_kernel = nullptr;
 int shared_size = 0;
+bool started_early = false;
+int64_t launch_count = 0;
 
 uint32_t draw() {
   random_state = random_state * 6364136223846793005u + 1442695040888963407u;
@@ -113,7 +118,9 @@ void stop() {
 
 [[noreturn]] void run_threads() {
   while (true) {
+    threads[position.thread].must_wait = started_early;
     (*running_kernel)();
+    require(!threads[position.thread].must_wait, "a thread of an early kernel never waited for the one before");
     require(threads[position.thread].copies.empty(), "a thread exited without waiting for its copies");
     ++own_warp().exited;
     stop();
@@ -130,7 +137,12 @@ void fail(const char* what) {
 
 void seed(uint64_t value) { random_state = value; }
 
-void run_grid(const std::function<void()>& kernel, uint32_t grid, int thread_count, int shared_bytes) {
+void note_wait() { threads[position.thread].must_wait = false; }
+int64_t launches() { return launch_count; }
+
+void run_grid(const std::function<void()>& kernel, uint32_t grid, int thread_count, int shared_bytes, bool early) {
+  started_early = early;
+  ++launch_count;
   require(thread_count > 0 && thread_count <= kMostThreads && thread_count % kLanes == 0, "a bad number of threads");
   for (int index = 0; index < thread_count; ++index) {
     if (!threads[index].fiber) threads[index].fiber = std::make_unique<Fiber>(run_threads, index);
@@ -174,19 +186,24 @@ void start_copy(void* to, const void* from, int bytes, bool present) {
   require_shared(to, bytes);
   require(from != nullptr && reinterpret_cast<uintptr_t>(from) % bytes == 0, "a copy from a misaligned address");
   memset(to, 0xff, bytes);
-  threads[position.thread].copies.push_back({to, present ? from : nullptr, bytes});
+  Thread& thread = threads[position.thread];
+  thread.copies.push_back({to, present ? from : nullptr, bytes, thread.groups});
 }
 
-void finish_copies() {
-  std::vector<Copy>& copies = threads[position.thread].copies;
-  for (const Copy& copy : copies) {
+void commit_copies() { ++threads[position.thread].groups; }
+
+void finish_copies(int groups_left) {
+  Thread& thread = threads[position.thread];
+  const auto is_due = [&](const Copy& copy) { return copy.group < thread.groups - groups_left; };
+  for (const Copy& copy : thread.copies) {
+    if (!is_due(copy)) break;
     if (copy.from != nullptr) {
       memcpy(copy.to, copy.from, copy.bytes);
     } else {
       memset(copy.to, 0, copy.bytes);
     }
   }
-  copies.clear();
+  std::erase_if(thread.copies, is_due);
 }
 
 }  // namespace kvstore::simt

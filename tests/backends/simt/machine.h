@@ -33,7 +33,11 @@ inline void require(bool condition, const char* what) {
 }
 
 void seed(uint64_t value);
-void run_grid(const std::function<void()>& kernel, uint32_t grid, int threads, int shared_bytes);
+void run_grid(const std::function<void()>& kernel, uint32_t grid, int threads, int shared_bytes, bool early);
+/// Each thread of an early kernel must.
+void note_wait();
+/// How many kernels have run.
+int64_t launches();
 
 /// Returns whether any thread voted.
 bool barrier(bool vote);
@@ -43,7 +47,9 @@ using Collective = void (*)(void* const* operands);
 void meet(Collective collective, void* operands);
 
 void start_copy(void* to, const void* from, int bytes, bool present);
-void finish_copies();
+void commit_copies();
+/// All but those of the latest groups.
+void finish_copies(int groups_left);
 void require_shared(const void* at, int bytes);
 
 // The collectives, in instructions.cpp.
@@ -60,6 +66,12 @@ struct Product {
   uint32_t b[2];
 };
 
+struct ByteProduct {
+  int* c;
+  const uint32_t* a;
+  uint32_t b[2];
+};
+
 struct Matrices {
   uint32_t* pairs;
   const uint8_t* row;
@@ -70,6 +82,8 @@ void ballot(void* const* operands);
 void shuffle(void* const* operands);
 template <Dtype kType>
 void multiply_add(void* const* operands);
+void multiply_add_bytes(void* const* operands);
+void transpose_pairs(void* const* operands);
 template <bool kTransposed>
 void load_matrices(void* const* operands);
 

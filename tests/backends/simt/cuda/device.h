@@ -19,6 +19,7 @@ namespace kvstore::cuda {
 inline int thread_index() { return simt::position.thread; }
 inline int thread_count() { return simt::position.threads; }
 inline int64_t grid_index() { return simt::position.grid_index; }
+inline uint32_t opaque_zero() { return 0; }
 inline uint8_t* shared_memory() { return simt::position.shared; }
 
 inline void sync_threads() { simt::barrier(false); }
@@ -70,6 +71,14 @@ uint32_t pack_pair(float low, float high) {
   return simt::narrow<kType>(low) | simt::narrow<kType>(high) << 16;
 }
 
+inline uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const auto of = [&](uint32_t pair) { return double{simt::widen<Dtype::kBf16>(pair >> shift)}; };
+    return static_cast<float>(of(a) * of(b) + of(c));
+  };
+  return pack_pair<Dtype::kBf16>(half(0), half(16));
+}
+
 template <Dtype kType>
 uint32_t subtract_pairs(uint32_t a, uint32_t b) {
   return pack_pair<kType>(simt::widen<kType>(a) - simt::widen<kType>(b),
@@ -80,6 +89,16 @@ template <Dtype kType>
 void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   simt::Product operands{c, a, {b0, b1}};
   simt::meet(simt::multiply_add<kType>, &operands);
+}
+
+inline void multiply_add_bytes(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  simt::ByteProduct operands{c, a, {b0, b1}};
+  simt::meet(simt::multiply_add_bytes, &operands);
+}
+
+inline uint32_t transpose_pairs(uint32_t pair) {
+  simt::meet(simt::transpose_pairs, &pair);
+  return pair;
 }
 
 template <bool kTransposed>
@@ -94,7 +113,20 @@ void copy_async(void* to, const void* from, bool present) {
   simt::start_copy(to, from, kBytes, present);
 }
 
-inline void wait_for_copies() { simt::finish_copies(); }
+inline void commit_copies() { simt::commit_copies(); }
+
+template <int kLeft>
+void wait_for_groups() {
+  simt::finish_copies(kLeft);
+}
+
+inline void wait_for_copies() {
+  commit_copies();
+  wait_for_groups<0>();
+}
+
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() { simt::note_wait(); }
 
 template <class Arguments>
 int occupancy(void (*)(Arguments), int /*threads*/, int shared_bytes) {
@@ -102,8 +134,8 @@ int occupancy(void (*)(Arguments), int /*threads*/, int shared_bytes) {
 }
 
 template <class Arguments>
-void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int shared_bytes, Arguments arguments) {
-  simt::run_grid([&] { kernel(arguments); }, grid, threads, shared_bytes);
+void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int shared_bytes, Arguments arguments, Start start) {
+  simt::run_grid([&] { kernel(arguments); }, grid, threads, shared_bytes, start == Start::kEarly);
 }
 
 }  // namespace kvstore::cuda
