@@ -20,8 +20,9 @@ struct UpdateParams {
   Ints<1> starts;  // [batch], optional: overwrite from these keys, instead of writing each sequence's last ones
   bool check_history = false;  // check every block id in use, not only those written
   CentreRule centres;
-  Copies copies;  // optional: checked with this call, and written by the one that follows
+  Copies copies;  // optional
 
+  KVSTORE_INLINE bool has_copies() const { return copies.paging.table.given; }
   KVSTORE_INLINE UpdateParams of_copies() const {
     return {copies.paging, copies.k_pool, v ? copies.v_pool : Pool{}, k, v, {}, starts, false, {}, {}};
   }

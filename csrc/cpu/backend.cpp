@@ -75,6 +75,11 @@ void check_and_run(const Params& params) {
   (current().load()->kernels().*kKernel)(params);
 }
 
+void check_and_update(const UpdateParams& params) {
+  check_and_run<&Kernels::update>(params);
+  if (params.has_copies()) current().load()->kernels().update(params.of_copies());
+}
+
 }  // namespace
 
 std::vector<std::string> runnable_variants() {
@@ -95,10 +100,14 @@ void use_variant(const std::string& name) {
 }
 
 const Kernels& checked_kernels() {
-  static constexpr Kernels kChecked{check_and_run<&Kernels::update>, check_and_run<&Kernels::get>,
-                                    check_and_run<&Kernels::attend>, check_and_run<&Kernels::mass>,
-                                    check_and_run<&Kernels::select>, check_and_run<&Kernels::anchors>,
-                                    check_and_run<&Kernels::merge>,  check_and_run<&Kernels::summarize>};
+  static constexpr Kernels kChecked{check_and_update,
+                                    check_and_run<&Kernels::get>,
+                                    check_and_run<&Kernels::attend>,
+                                    check_and_run<&Kernels::mass>,
+                                    check_and_run<&Kernels::select>,
+                                    check_and_run<&Kernels::anchors>,
+                                    check_and_run<&Kernels::merge>,
+                                    check_and_run<&Kernels::summarize>};
   return kChecked;
 }
 

@@ -269,7 +269,8 @@ void attend_part(const AttendParams& params, const Verdicts& verdicts, const Til
 
   // The host cannot see the counts. Their mean tells plain decoding from a few speculated tokens for each sequence.
   const int64_t mean_rows = greater<int64_t>(tokens / greater<int64_t>(batch, 1), 1) * params.group();
-  Plan split = plan_jobs(common, float32, true, params.visible || mean_rows > kMostSplitRows ? params.group() : mean_rows);
+  Plan split =
+      plan_jobs(common, float32, true, params.visible || mean_rows > kMostSplitRows ? params.group() : mean_rows);
   common.splits = split.launch.splits = plan_splits(split);
   launch(count_kernel, 1, kCountThreads, kExchangeBytes, common);
   launch(split.kernel.entry, common.splits.workers, split.warps * kLanes, split.shared_bytes, split.launch);
@@ -297,7 +298,8 @@ class Parts {
     all_.parts = {{outs, {count, rows, channels}, {4 * rows * channels, 4 * channels, 4}, true}, Dtype::kF32};
     all_.lses = {lses_, {0, rows}, {rows, 1}, true};
     const int item_bytes = element_bytes(params.out.dtype);
-    all_.out = {{params.out.bytes.data, {1, rows, channels}, {0, item_bytes * channels, item_bytes}, true}, params.out.dtype};
+    all_.out = {{params.out.bytes.data, {1, rows, channels}, {0, item_bytes * channels, item_bytes}, true},
+                params.out.dtype};
     all_.lse = {params.lse.data, {rows}, {1}, true};
   }
 

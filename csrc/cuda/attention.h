@@ -108,7 +108,8 @@ KVSTORE_DEVICE bool is_disputed(const AttendLaunch& launch, const Task& task, in
 
 KVSTORE_DEVICE TileFilter filter_of(const AttendLaunch& launch, const Task& task, int token) {
   const AttendParams& params = launch.params;
-  return launch.choice.filter({params.scoring, params.paging, task.queries.seq}, token, task.queries.kv_head, params.k_pool.heads);
+  return launch.choice.filter({params.scoring, params.paging, task.queries.seq}, token, task.queries.kv_head,
+                              params.k_pool.heads);
 }
 
 /// Plans in shared memory, which keeps the task out of the main loop's registers.
@@ -117,7 +118,7 @@ KVSTORE_DEVICE void plan_task(const AttendLaunch& launch, int64_t at) {
   if (thread_index() == 0) {
     Task& task = *shared_at<Task>(0);
     task = launch.split ? split_task(launch.params, launch.splits, grid_index(), at)
-                                       : whole_task(launch.params, launch.shape, launch.verdicts, grid_index());
+                        : whole_task(launch.params, launch.shape, launch.verdicts, grid_index());
     if (task.queries.rows > 0) task.divide_keys(launch.params, launch.choice);
   }
   sync_threads();

@@ -13,7 +13,8 @@ KVSTORE_DEVICE uint32_t load_nibbles(const uint8_t* codes, int index) {
   if constexpr (kBits == 2) {
     return piece(index % (2 * kInWord)) >> (2 * (index / (2 * kInWord)));
   } else if constexpr (kBits == 3) {
-    uint32_t words[4] = {piece(index % kInWord), piece(index % kInWord + kInWord), piece(index % kInWord + 2 * kInWord)};
+    uint32_t words[4] = {piece(index % kInWord), piece(index % kInWord + kInWord),
+                         piece(index % kInWord + 2 * kInWord)};
     expand_nibbles<kBits>(words);
     const int word = index / kInWord;
     return word < 2 ? (word == 0 ? words[0] : words[1]) : (word == 2 ? words[2] : words[3]);

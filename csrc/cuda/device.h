@@ -230,7 +230,8 @@ int occupancy(void (*kernel)(Arguments), int threads, int shared_bytes) {
 }
 
 template <class Arguments>
-void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int shared_bytes, Arguments arguments, Start start) {
+void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int shared_bytes, Arguments arguments,
+                  Start start) {
   const auto* entry = reinterpret_cast<const void*>(kernel);
   allow_shared_bytes(entry, shared_bytes);
   // Code for an older GPU, compiled for this one as it was loaded, has no wait in it.
@@ -239,8 +240,12 @@ void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int sha
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(grid), dim3(threads), static_cast<size_t>(shared_bytes),
-                                  static_cast<cudaStream_t>(Context::current().stream), &early, compiled.ptxVersion >= 90 ? 1u : 0u};
+  const cudaLaunchConfig_t config{dim3(grid),
+                                  dim3(threads),
+                                  static_cast<size_t>(shared_bytes),
+                                  static_cast<cudaStream_t>(Context::current().stream),
+                                  &early,
+                                  compiled.ptxVersion >= 90 ? 1u : 0u};
   void* pointers[] = {&arguments};
   require_success(cudaLaunchKernelExC(&config, entry, pointers));
 }

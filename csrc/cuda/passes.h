@@ -19,7 +19,11 @@ struct QueryRow {
   KVSTORE_DEVICE static QueryRow of(const Sequence& sequence, int token, int head) {
     const int64_t place = sequence.query_place(token);
     const VisibleKeys visible = sequence.visible_places(place, place);
-    return {token, head, static_cast<int>(place), static_cast<int>(sequence.query_position(token, place)), KeySpan::of(visible.sinks),
+    return {token,
+            head,
+            static_cast<int>(place),
+            static_cast<int>(sequence.query_position(token, place)),
+            KeySpan::of(visible.sinks),
             KeySpan::of(visible.recent)};
   }
 
@@ -95,14 +99,16 @@ KVSTORE_DEVICE float relative_product(const Scoring& scoring, const QueryRow& ro
 }
 
 /// All the passes, for an estimate of one scaled score. Lanes need not share their query.
-KVSTORE_COLD float modified(const QueryParams& params, const Sequence& sequence, const QueryRow& row, int key, float score) {
+KVSTORE_COLD float modified(const QueryParams& params, const Sequence& sequence, const QueryRow& row, int key,
+                            float score) {
   const Scoring& scoring = params.scoring;
   const PlacedKey placed = PlacedKey::of(sequence, key);
   if (scoring.relative_keys) {
     const Floats<3>& table = scoring.relative_keys;
     const float* added = &table(relative_distance(row.position, placed.position, table.size[0]), row.head, 0);
     const uint8_t* query = params.q.row(row.token, row.head);
-    for (int c = 0; c < table.size[2]; ++c) score = fmaf(scoring.scale * channel_of(params.q, query, c), added[c], score);
+    for (int c = 0; c < table.size[2]; ++c)
+      score = fmaf(scoring.scale * channel_of(params.q, query, c), added[c], score);
   }
   return biased(sequence, row, placed, capped(scoring, score));
 }

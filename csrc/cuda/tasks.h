@@ -66,7 +66,8 @@ struct Jobs {
   int heads;     // of a stream
   int64_t rows;  // of a stream
 
-  KVSTORE_DEVICE Jobs(const AttendParams& call, JobShape job_shape, int64_t seq) : Jobs(call, job_shape, seq, call.scoring.exact.on_copies) {}
+  KVSTORE_DEVICE Jobs(const AttendParams& call, JobShape job_shape, int64_t seq)
+      : Jobs(call, job_shape, seq, call.scoring.exact.on_copies) {}
   KVSTORE_DEVICE Jobs(const AttendParams& call, JobShape job_shape, int64_t seq, bool of_copies)
       : params(call),
         shape(job_shape),
@@ -127,7 +128,12 @@ struct Jobs {
     if (visible.size[2] == 0) return {};
     const int64_t list = block.first_head / (params.q.heads() / visible.size[1]);
     const VisibleKeys own = part_of({{}, {0, sequence.length}}, block.first_token, 1);
-    return {{}, KeySpan::of({0, visible.size[2]}), &visible(block.first_token, list, 0), visible.stride[2], KeySpan::of(own.sinks), KeySpan::of(own.recent)};
+    return {{},
+            KeySpan::of({0, visible.size[2]}),
+            &visible(block.first_token, list, 0),
+            visible.stride[2],
+            KeySpan::of(own.sinks),
+            KeySpan::of(own.recent)};
   }
 
   /// A job without keys still has its results to write.

@@ -15,7 +15,8 @@ constexpr int kTile = 32;
 static_assert(kTile == kLanes && kTile == kHeaderTokens && kGroup == kLanes);
 
 template <class Arguments>
-void launch(void (*kernel)(Arguments), int64_t grid, int threads, int shared_bytes, const Arguments& arguments, Start start = Start::kInTurn) {
+void launch(void (*kernel)(Arguments), int64_t grid, int threads, int shared_bytes, const Arguments& arguments,
+            Start start = Start::kInTurn) {
   static_assert(sizeof(Arguments) <= 4096, "the limit on a kernel's parameters");
   if (grid == 0) return;
   ops::require(grid <= INT32_MAX, "the call needs ", grid, " thread blocks, but CUDA allows ", INT32_MAX);

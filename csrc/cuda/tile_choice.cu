@@ -342,7 +342,8 @@ void choose_tiles(const AttendParams& params, const Verdicts& verdicts, const Ti
   ChoiceLaunch all{params, verdicts, choice, lses};
   const int64_t tiles = params.paging.batch() * params.k_pool.heads * choice.width;
   const int warp_bytes = 2 * kWeighedRows * operand_stride(all.depth());
-  const int warps = clamped((Context::current().shared_bytes - kExchangeBytes) / warp_bytes, 1, kChoiceThreads / kLanes);
+  const int warps =
+      clamped((Context::current().shared_bytes - kExchangeBytes) / warp_bytes, 1, kChoiceThreads / kLanes);
   const int shared_bytes = kExchangeBytes + warps * warp_bytes;
   const int resident = greater(occupancy(choice_kernel, warps * kLanes, shared_bytes), 1);
   all.workers = lesser<int64_t>(all.jobs(), resident * Context::current().processors);

@@ -1,28 +1,32 @@
-// Writing tokens and their summaries. A thread block takes some keys of one head, a tile at a time: warps prepare
-// its rows in shared memory, then each thread encodes a group with the codec of core/.
+// Writing tokens, their copies and their summaries. A thread block takes some keys of one head, a tile at a time: warps
+// prepare its rows in shared memory, then each thread encodes a group with the codec of core/.
 #include "cuda/checks.h"
 #include "cuda/summaries.h"
 
 namespace kvstore::cuda {
 namespace {
 
-constexpr int kWriteThreads = 128;
+constexpr int kWriteThreads = kSummaryThreads;
+
+KVSTORE_DEVICE bool bad_write(const UpdateParams& params, int64_t seq, Share share) {
+  const Paging& paging = params.paging;
+  const KeyRange keys = params.written_keys(seq);
+  if (bad_length(paging, seq) || keys.begin < 0 || keys.end > paging.lengths(seq)) return true;
+  if (params.check_history && bad_kept_blocks(paging, seq, share)) return true;
+  // A new centre reads the header before its own, unless it starts a run.
+  const bool chained = params.k_pool.centred() && !params.centres.keep;
+  const int64_t header = keys.begin - keys.begin % kHeaderTokens;
+  const int64_t first = chained && header % kRunTokens != 0 ? header - kHeaderTokens : keys.begin;
+  return bad_blocks(paging, seq, {first, keys.end}, share);
+}
 
 struct UpdateRule {
   UpdateParams params;
+  UpdateParams of_copies;
 
   KVSTORE_DEVICE bool bad_step() const { return false; }
-
   KVSTORE_DEVICE bool bad_sequence(int64_t seq, Share share) const {
-    const Paging& paging = params.paging;
-    const KeyRange keys = params.written_keys(seq);
-    if (keys.begin < 0 || keys.end > paging.lengths(seq)) return true;
-    if (params.check_history && bad_kept_blocks(paging, seq, share)) return true;
-    // A new centre reads the header before its own, unless it starts a run.
-    const bool chained = params.k_pool.centred() && !params.centres.keep;
-    const int64_t header = keys.begin - keys.begin % kHeaderTokens;
-    const int64_t first = chained && header % kRunTokens != 0 ? header - kHeaderTokens : keys.begin;
-    return bad_blocks(paging, seq, {first, keys.end}, share);
+    return bad_write(params, seq, share) || (params.has_copies() && bad_write(of_copies, seq, share));
   }
 };
 
@@ -35,28 +39,16 @@ struct Pieces {
   Pieces() = default;
   Pieces(int keys_each, int64_t tokens, int64_t batch) : keys(keys_each), count(tokens / keys + 2 * batch) {}
 
-  struct Piece {
-    int64_t seq = 0;
-    int64_t start = 0;  // a multiple of `keys`
-    KeyRange written;   // empty if there is nothing to do
-  };
-
-  KVSTORE_DEVICE Piece at(const UpdateParams& params, const Verdicts& verdicts, int64_t index) const {
-    if (!verdicts.step_passed()) return {};
-    const auto first_piece = [&](int64_t seq) { return params.paging.token_starts(seq) / keys + 2 * seq; };
-    const int64_t seq = last_not_after(params.paging.batch(), index, first_piece);
-    if (!verdicts.passed(seq)) return {};
-    const KeyRange written = params.written_keys(seq);
-    const int64_t start = (written.begin / keys + index - first_piece(seq)) * keys;
-    return {seq, start, written.overlap({start, start + keys})};
+  KVSTORE_DEVICE int64_t first_of(const Paging& paging, int64_t seq) const {
+    return paging.token_starts(seq) / keys + 2 * seq;
   }
 };
 
 struct UpdateLaunch {
-  UpdateParams params;
-  Verdicts verdicts;
+  UpdateRule rule;
+  Verdicts verdicts;  // none: each thread block checks its own sequence
   int heads;
-  Pieces of_keys, of_values, of_summaries;
+  Pieces pieces[4];  // of keys and values, then of their copies
 };
 
 enum class RowState : int32_t { kAbsent, kEncoded, kNotFinite, kInHeader };
@@ -202,32 +194,40 @@ class TileWriter {
 };
 
 __global__ void __launch_bounds__(kWriteThreads) write_kernel(const __grid_constant__ UpdateLaunch update) {
-  const UpdateParams& params = update.params;
-  const int64_t index = grid_index() / update.heads;
-  const bool keys = index < update.of_keys.count;
-  const Pieces& pieces = keys ? update.of_keys : update.of_values;
-  const auto piece = pieces.at(params, update.verdicts, keys ? index : index - update.of_keys.count);
-  if (piece.written.size() == 0) return;
-  const StoredHead stored{keys ? params.k_pool : params.v_pool, params.paging, piece.seq,
+  int64_t index = grid_index() / update.heads;
+  int kind = 0;
+  for (; index >= update.pieces[kind].count; ++kind) index -= update.pieces[kind].count;
+  const Pieces& pieces = update.pieces[kind];
+  const UpdateParams& params = kind < 2 ? update.rule.params : update.rule.of_copies;
+  const Paging& paging = params.paging;
+  const bool keys = kind % 2 == 0;
+  const int64_t tokens = (keys ? params.k : params.v).tokens();
+  const bool checked = update.verdicts.faults != nullptr;
+  if (checked ? !update.verdicts.step_passed() : refuses_step(update.rule, tokens)) return;
+  const int64_t seq =
+      last_not_after(paging.batch(), index, [&](int64_t each) { return pieces.first_of(paging, each); });
+  const KeyRange all = params.written_keys(seq);
+  const int64_t start = (all.begin / pieces.keys + index - pieces.first_of(paging, seq)) * pieces.keys;
+  const KeyRange written = all.overlap({start, start + pieces.keys});
+  if (written.size() == 0) return;
+  if (checked ? !update.verdicts.passed(seq) : refuses_sequence(update.rule, tokens, seq, share_of_thread_block()))
+    return;
+
+  const StoredHead stored{keys ? params.k_pool : params.v_pool, paging, seq,
                           static_cast<int>(grid_index() % update.heads)};
-  const int64_t token_of_key_zero = params.paging.token_starts(piece.seq) - params.written_keys(piece.seq).begin;
-  for (int64_t first = piece.written.begin; first < piece.written.end; first += kTile - first % kTile) {
-    const KeyRange tile{first, lesser(piece.written.end, first + kTile - first % kTile)};
-    const TileWriter writer(stored, keys ? params.k : params.v, tile, token_of_key_zero + first);
+  for (int64_t first = written.begin; first < written.end; first += kTile - first % kTile) {
+    const KeyRange tile{first, lesser(written.end, first + kTile - first % kTile)};
+    const TileWriter writer(stored, keys ? params.k : params.v, tile, paging.token_starts(seq) + first - all.begin);
     if (is_quantized(stored.pool.format)) {
       writer.write_quantized(params.centres);
     } else {
       writer.write_floats();
     }
   }
-}
-
-__global__ void __launch_bounds__(kSummaryThreads) summary_kernel(const __grid_constant__ UpdateLaunch update) {
-  const UpdateParams& params = update.params;
-  const auto piece = update.of_summaries.at(params, update.verdicts, grid_index() / update.heads);
-  if (piece.written.size() == 0) return;
-  const StoredHead keys{params.k_pool, params.paging, piece.seq, static_cast<int>(grid_index() % update.heads)};
-  renew_summary(params.summaries, keys, piece.start, shared_at<float>(0));
+  if (!keys || !params.summaries.bytes) return;
+  const int64_t each = params.summaries.keys_each(paging.block_size);
+  for (int64_t first = written.begin - written.begin % each; first < written.end; first += each)
+    renew_summary(params.summaries, stored, first, shared_at<float>(0));
 }
 
 int tile_bytes(const Pool& pool) {
@@ -242,18 +242,23 @@ void update(const UpdateParams& params) {
   const Rows& rows = params.k ? params.k : params.v;
   const int64_t batch = params.paging.batch();
   if (rows.tokens() == 0 || batch == 0) return;
-  UpdateLaunch update{params, check_step(UpdateRule{params}, rows.tokens()), rows.heads(), {}, {}, {}};
-  // Centres chain through a run, so one thread block must take its tiles in order.
-  const bool chained = params.k_pool.centred() && !params.centres.keep;
-  if (params.k) update.of_keys = Pieces(chained ? kRunTokens : kTile, rows.tokens(), batch);
-  if (params.v) update.of_values = Pieces(kTile, rows.tokens(), batch);
-  launch(write_kernel, (update.of_keys.count + update.of_values.count) * update.heads, kWriteThreads,
-         greater(tile_bytes(params.k_pool), tile_bytes(params.v_pool)), update);
-  if (!params.summaries.bytes) return;
-  const auto keys_each = static_cast<int>(params.summaries.keys_each(params.paging.block_size));
-  update.of_summaries = Pieces(keys_each, rows.tokens(), batch);
-  launch(summary_kernel, update.of_summaries.count * update.heads, kSummaryThreads,
-         summary_scratch_bytes(params.k_pool.layout.padded_channels()), update);
+  UpdateLaunch update{{params, params.of_copies()}, {}, rows.heads(), {}};
+  // Each thread block's own check grows with the tokens of its sequence, so a prompt is checked once, beforehand.
+  if (rows.tokens() > kTile * batch) update.verdicts = check_step(update.rule, rows.tokens());
+  int shared_bytes = greater(tile_bytes(params.k_pool), tile_bytes(params.v_pool));
+  // One thread block takes the tiles of a run in order, as centres chain through it, and all the keys of a summary.
+  int keys_each = params.k_pool.centred() && !params.centres.keep ? kRunTokens : kTile;
+  if (params.summaries.bytes) {
+    keys_each = greater(keys_each, static_cast<int>(params.summaries.keys_each(params.paging.block_size)));
+    shared_bytes = greater(shared_bytes, summary_scratch_bytes(params.k_pool.layout.padded_channels()));
+  }
+  int64_t count = 0;
+  for (int kind = 0; kind < (params.has_copies() ? 4 : 2); ++kind) {
+    if (kind % 2 == 0 ? params.k : params.v)
+      update.pieces[kind] = Pieces(kind == 0 ? keys_each : kTile, rows.tokens(), batch);
+    count += update.pieces[kind].count;
+  }
+  launch(write_kernel, count * update.heads, kWriteThreads, shared_bytes, update);
 }
 
 }  // namespace kvstore::cuda

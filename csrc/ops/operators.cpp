@@ -39,11 +39,11 @@ void update(Call& call, const Kernels& kernels) {
   params.starts = read_ints(call, "starts", {{"batch", params.paging.batch()}});
   params.check_history = call.get<bool>("check_history");
   params.centres = {params.starts.given, call.get<bool>("holds_first_key")};
-  if (call.find<Tensor>("exact_k_pool") == nullptr) return kernels.update(params);
-  require(params.k.bytes.given, "exact_k_pool is given, but k is None");
-  params.copies = read_copies(call, params.paging, params.k_pool, params.v ? &params.v_pool : nullptr);
+  if (call.find<Tensor>("exact_k_pool") != nullptr) {
+    require(params.k.bytes.given, "exact_k_pool is given, but k is None");
+    params.copies = read_copies(call, params.paging, params.k_pool, params.v ? &params.v_pool : nullptr);
+  }
   kernels.update(params);
-  kernels.update(params.of_copies());
 }
 
 void get(Call& call, const Kernels& kernels) {

@@ -58,8 +58,6 @@ class Retrieval:
                 f"sparse has selector {override.selector!r} and {override.anchors} anchors, but the cache keeps "
                 f"summaries for {self.sparse.selector!r} and {self.sparse.anchors}"
             )
-        if override.prefill_mass is not None and self.pool.device.type != "cpu":
-            raise ValueError(f"prefill_mass has kernels only for the CPU, but the cache is on {self.pool.device}")
         return override
 
     def _is_sparse(self, span: Span, sparse: Sparse) -> bool:

@@ -72,10 +72,9 @@ def test_retrieved_keys(backend, selector):
     assert_same(batch.cache.attend(0, step, q, return_lse=True), batch.check([1, 1], q, visible=chosen))
 
 
-@pytest.mark.native
-def test_sparse_prefill_skips_no_exact_key(default_backend):
+def test_sparse_prefill_skips_no_exact_key(backend):
     sparse = kvstore.Sparse(1.0, dense_layers=0, prefill_mass=0.3)
-    batch = ExactBatch(default_backend, [1600], heads=2, kv_heads=1, head_dim=32, exact_tokens=700, sparse=sparse)
+    batch = ExactBatch(backend, [1600], heads=2, kv_heads=1, head_dim=32, exact_tokens=700, sparse=sparse)
     step, q = batch.cache.view([0], [192]), batch.queries(192)
     chosen = batch.cache.select(0, step, q)
     assert (chosen[-1] >= 0).sum() < 1400

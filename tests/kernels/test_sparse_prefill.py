@@ -15,12 +15,6 @@ SPARSE = kvstore.Sparse(1.0, dense_layers=0, prefill_mass=0.9)
 LENGTH = 24 * TILE
 
 
-@pytest.fixture(autouse=True)
-def cpu_only(backend):
-    if backend.device != "cpu":
-        pytest.skip("sparse prefill has kernels only for the CPU")
-
-
 def prompt(backend, kv_dtype="f32", length=LENGTH, sparse=SPARSE, **shape):
     """A batch of one sequence, and all its queries."""
     batch = Batch(backend, kv_dtype=kv_dtype, sparse=sparse, **{"head_dim": 32, **shape})

@@ -28,7 +28,8 @@ KVSTORE_COLD void copy_float_rows(const uint8_t* own, const uint8_t* anywhere, i
     const uint8_t* row = shuffle(own, key);
 #pragma unroll 1
     for (int at = 16 * (lane_index() & (lanes - 1)); at < row_bytes; at += 16 * kLanes)
-      copy_async<16>(shared_at(to + staged_row(key) * padded(row_bytes) + at), row != nullptr ? row + at : anywhere, row != nullptr);
+      copy_async<16>(shared_at(to + staged_row(key) * padded(row_bytes) + at), row != nullptr ? row + at : anywhere,
+                     row != nullptr);
   }
 }
 
@@ -116,7 +117,8 @@ class Walk {
     const uint32_t block = static_cast<uint32_t>(key) >> paging.block_shift;
     const uint32_t column = block < static_cast<uint32_t>(paging.sink_blocks) ? block : block - released_;
     const uint32_t last = static_cast<uint32_t>(paging.table.size[1]) - 1;
-    return {key, static_cast<uint32_t>(table_[uint64_t{lesser(column, last)} * static_cast<uint32_t>(paging.table.stride[1])])};
+    return {key, static_cast<uint32_t>(
+                     table_[uint64_t{lesser(column, last)} * static_cast<uint32_t>(paging.table.stride[1])])};
   }
 
   /// Starts copying a tile's keys or values to the offset `to`.
@@ -128,7 +130,8 @@ class Walk {
     const uint32_t slot = place.key & (block_size - 1);
     const uint32_t slot_bytes = is_quantized(kFormat) ? kLayout.bytes : static_cast<uint32_t>(pool.slot_bytes);
     const uint32_t id = lesser(place.block, static_cast<uint32_t>(pool.blocks) - 1);
-    const uint8_t* block = heads_[kSide == Side::kKeys ? 0 : 1] + uint64_t{id} * static_cast<uint32_t>(pool.block_bytes);
+    const uint8_t* block =
+        heads_[kSide == Side::kKeys ? 0 : 1] + uint64_t{id} * static_cast<uint32_t>(pool.block_bytes);
     const uint32_t header = block_size * kLayout.bytes + slot / kTile * kLayout.header_bytes;
     if (listed()) {
       const uint8_t* row = place.key >= 0 ? block + slot * slot_bytes : nullptr;

@@ -30,7 +30,8 @@ KVSTORE_DEVICE void score_halves(const Part& part, const uint8_t* own, Scores<kS
       uint32_t a[4];
       load_matrices<false>(a, own + 16 * m * kStride + at + 32 * step);
 #pragma unroll
-      for (int set = 0; set < kSets; ++set) multiply_add<kType>(sums[set][m], a, b[set][2 * step], b[set][2 * step + 1]);
+      for (int set = 0; set < kSets; ++set)
+        multiply_add<kType>(sums[set][m], a, b[set][2 * step], b[set][2 * step + 1]);
     }
   }
 #pragma unroll
@@ -53,7 +54,8 @@ KVSTORE_DEVICE void score_f32(const Part& part, const uint8_t* keys, Scores<kSet
     for (int i = 0; i < 4 * kSets; ++i) {
       const auto query = load<FourFloats>(queries + i / 4 * kSetRows * kQueryStride + at);
       const auto key = load<FourFloats>(keys + 8 * (i % 4) * padded(4 * kChannels) + at);
-      scores[i / 4][i % 4] += fmaf(query.x[0], key.x[0], fmaf(query.x[1], key.x[1], fmaf(query.x[2], key.x[2], query.x[3] * key.x[3])));
+      scores[i / 4][i % 4] +=
+          fmaf(query.x[0], key.x[0], fmaf(query.x[1], key.x[1], fmaf(query.x[2], key.x[2], query.x[3] * key.x[3])));
     }
   }
 #pragma unroll
@@ -66,7 +68,8 @@ KVSTORE_DEVICE void score_codes(const Part& part, const uint8_t* keys, int term,
   constexpr RowLayout kLayout = row_layout(kFormat, kChannels, Side::kKeys);
   constexpr int kRows = kSets * kSetRows;
   const int t = fragment_pair();
-  const uint8_t* wholes = shared_at(part.wholes + (2 * kRows * term + (lane_index() & 7)) * padded(kChannels) + 16 * (lane_index() >> 3));
+  const uint8_t* wholes =
+      shared_at(part.wholes + (2 * kRows * term + (lane_index() & 7)) * padded(kChannels) + 16 * (lane_index() >> 3));
   const uint32_t* group_sums = shared_at<uint32_t>(part.sums) + (kRows * term + t) * kLayout.groups;
   // Hoisted out of the loop over the terms, the unpacked keys would not fit the registers.
   keys += 2 * fragment_row() * kLayout.bytes + term * opaque_zero();
@@ -95,7 +98,8 @@ KVSTORE_DEVICE void score_codes(const Part& part, const uint8_t* keys, int term,
         a[j] = levels[0].halves[0];
         a[j + 2] = levels[0].halves[1];
         scales[j] = widen_half<dtype_of(kFormat)>(load<uint32_t>(row + 2 * first), half);
-        if (has_minimum(kFormat)) minimums[j] = widen_half<Dtype::kF16>(load<uint32_t>(row + 2 * (kLayout.groups + first)), half);
+        if (has_minimum(kFormat))
+          minimums[j] = widen_half<Dtype::kF16>(load<uint32_t>(row + 2 * (kLayout.groups + first)), half);
       }
 #pragma unroll
       for (int set = 0; set < kSets; ++set) {
@@ -113,12 +117,14 @@ KVSTORE_DEVICE void score_codes(const Part& part, const uint8_t* keys, int term,
   }
 #pragma unroll
   for (int i = 0; i < 4 * kSets; ++i)
-    scores[i / 4][i % 4] = fmaf(totals[i / 4][i % 4], board().steps[term][kSetRows * (i / 4) + t], scores[i / 4][i % 4]);
+    scores[i / 4][i % 4] =
+        fmaf(totals[i / 4][i % 4], board().steps[term][kSetRows * (i / 4) + t], scores[i / 4][i % 4]);
 }
 
 /// `scores` start as zeros.
 template <Format kFormat, int kChannels, int kSets>
-KVSTORE_DEVICE void score(const Part& part, const uint8_t* keys, bool listed, bool holds_key_zero, int terms, Scores<kSets>& scores) {
+KVSTORE_DEVICE void score(const Part& part, const uint8_t* keys, bool listed, bool holds_key_zero, int terms,
+                          Scores<kSets>& scores) {
   constexpr RowLayout kLayout = row_layout(kFormat, kChannels, Side::kKeys);
   const int own_row = lane_index() & 15;
   if constexpr (is_quantized(kFormat)) {
@@ -127,7 +133,8 @@ KVSTORE_DEVICE void score(const Part& part, const uint8_t* keys, bool listed, bo
       if (listed) {
         score_halves<Dtype::kF16, kChannels, 2>(part, centres + own_row * padded(2 * kChannels), scores);
       } else {
-        score_halves<Dtype::kF16, kChannels, 1>(part, centres + (holds_key_zero && own_row == 0 ? 2 * kChannels : 0), scores);
+        score_halves<Dtype::kF16, kChannels, 1>(part, centres + (holds_key_zero && own_row == 0 ? 2 * kChannels : 0),
+                                                scores);
       }
     }
     int term = 0;

@@ -27,7 +27,8 @@ struct LaneWords {
 template <int kChannels>
 KVSTORE_DEVICE int channel_of_total(const Facts& facts, int i, int half) {
   using Own = LaneWords<kChannels>;
-  if (facts.quantized) return kGroup * Own::group(i / 8) + channel_of_level(facts.rotated, Own::first() + i / 4 % 2, half, i % 4);
+  if (facts.quantized)
+    return kGroup * Own::group(i / 8) + channel_of_level(facts.rotated, Own::first() + i / 4 % 2, half, i % 4);
   if (facts.dtype == Dtype::kF32) return kGroup * (i / 2) + 4 * fragment_row() + 2 * (i % 2) + half;
   return 16 * i + 8 * half + fragment_row();
 }
@@ -43,7 +44,8 @@ KVSTORE_DEVICE uint32_t pair_of_bytes(uint32_t a, uint32_t b, int i) {
 
 /// Adds 16 values. A lane decodes those of keys `4t` to `4t + 3`, in pairs that lie two apart.
 template <Format kFormat, int kChannels, int kPairs>
-KVSTORE_DEVICE void add_codes(const uint8_t* values, const uint32_t (&weights)[kPairs][2], float (&totals)[kPairs][kChannels / 16][4]) {
+KVSTORE_DEVICE void add_codes(const uint8_t* values, const uint32_t (&weights)[kPairs][2],
+                              float (&totals)[kPairs][kChannels / 16][4]) {
   using Own = LaneWords<kChannels>;
   constexpr RowLayout kLayout = row_layout(kFormat, kChannels, Side::kValues);
   constexpr uint32_t kMinusZeroByte = (0x8000u | zero_byte(kFormat)) * 0x10001u;
@@ -52,18 +54,22 @@ KVSTORE_DEVICE void add_codes(const uint8_t* values, const uint32_t (&weights)[k
   for (int slice = 0; slice < ceil_div(kChannels, 128); ++slice) {
     const int group = Own::group(slice);
     const auto of_pair = [&](int j, int index, float raise) {
-      const auto of_key = [&](int key) { return widen_half<dtype_of(kFormat)>(load<uint16_t>(values + key * kLayout.bytes + 2 * index), 0) * raise; };
+      const auto of_key = [&](int key) {
+        return widen_half<dtype_of(kFormat)>(load<uint16_t>(values + key * kLayout.bytes + 2 * index), 0) * raise;
+      };
       return pack_pair<Dtype::kBf16>(of_key(j), of_key(j + 2));
     };
     Levels levels[4][Own::kCount];
 #pragma unroll
-    for (int key = 0; key < 4; ++key) load_levels<kFormat, kChannels>(values + key * kLayout.bytes, group, Own::first(), levels[key]);
+    for (int key = 0; key < 4; ++key)
+      load_levels<kFormat, kChannels>(values + key * kLayout.bytes, group, Own::first(), levels[key]);
     uint32_t scales[2];
     uint32_t offsets[2];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       scales[j] = of_pair(j, group, kScaleRaise);
-      offsets[j] = has_minimum(kFormat) ? of_pair(j, kLayout.groups + group, 1.0f / kTotalRaise) : multiply_add_pairs(kMinusZeroByte, scales[j], 0);
+      offsets[j] = has_minimum(kFormat) ? of_pair(j, kLayout.groups + group, 1.0f / kTotalRaise)
+                                        : multiply_add_pairs(kMinusZeroByte, scales[j], 0);
     }
 #pragma unroll
     for (int i = 0; i < 4 * Own::kCount; ++i) {
@@ -71,7 +77,8 @@ KVSTORE_DEVICE void add_codes(const uint8_t* values, const uint32_t (&weights)[k
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const int j = e / 2;
-        const uint32_t bytes = pair_of_bytes<kFormat>(levels[j][i / 4].halves[e % 2], levels[j + 2][i / 4].halves[e % 2], i % 4);
+        const uint32_t bytes =
+            pair_of_bytes<kFormat>(levels[j][i / 4].halves[e % 2], levels[j + 2][i / 4].halves[e % 2], i % 4);
         a[e] = multiply_add_pairs(bytes, scales[j], offsets[j]);
       }
 #pragma unroll
@@ -82,7 +89,8 @@ KVSTORE_DEVICE void add_codes(const uint8_t* values, const uint32_t (&weights)[k
 }
 
 template <Dtype kType, int kChannels, int kPairs>
-KVSTORE_DEVICE void add_halves(const uint8_t* values, const uint32_t (&weights)[kPairs][2], float (&totals)[kPairs][kChannels / 16][4]) {
+KVSTORE_DEVICE void add_halves(const uint8_t* values, const uint32_t (&weights)[kPairs][2],
+                               float (&totals)[kPairs][kChannels / 16][4]) {
   const int lane = lane_index();
   values += ((lane & 7) + 8 * (lane >> 4)) * padded(2 * kChannels) + 16 * ((lane >> 3) & 1);
 #pragma unroll
@@ -90,7 +98,8 @@ KVSTORE_DEVICE void add_halves(const uint8_t* values, const uint32_t (&weights)[
     uint32_t a[4];
     load_matrices<true>(a, values + 32 * i);
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) multiply_add<kType>(totals[pair][i], a, weights[pair][0], weights[pair][1]);
+    for (int pair = 0; pair < kPairs; ++pair)
+      multiply_add<kType>(totals[pair][i], a, weights[pair][0], weights[pair][1]);
   }
 }
 
@@ -102,7 +111,8 @@ KVSTORE_DEVICE void add_f32(const uint8_t* values, const Scores<kSets>& weights,
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
       const float* own = weights[set];
-      const float weight = shuffle(row < 16 ? (row < 8 ? own[0] : own[1]) : (row < 24 ? own[2] : own[3]), 4 * (row % 8) + fragment_pair());
+      const float weight = shuffle(row < 16 ? (row < 8 ? own[0] : own[1]) : (row < 24 ? own[2] : own[3]),
+                                   4 * (row % 8) + fragment_pair());
 #pragma unroll
       for (int group = 0; group < kChannels / kGroup; ++group) {
         const auto four = load<FourFloats>(values + 4 * kGroup * group);
@@ -129,7 +139,9 @@ KVSTORE_DEVICE void add_values(const uint8_t* values, const Scores<kSets>& weigh
       uint32_t b[kPairs][2];
 #pragma unroll
       for (int i = 0; i < 2 * kPairs; ++i) {
-        const auto of_set = [&](int set) { return set >= kSets ? 0.0f : m == 0 ? weights[set][i % 2] : weights[set][2 + i % 2]; };
+        const auto of_set = [&](int set) {
+          return set >= kSets ? 0.0f : m == 0 ? weights[set][i % 2] : weights[set][2 + i % 2];
+        };
         b[i / 2][i % 2] = transpose_pairs(pack_pair<kType>(of_set(i / 2 * 2), of_set(i / 2 * 2 + 1)));
       }
       if constexpr (is_quantized(kFormat)) {

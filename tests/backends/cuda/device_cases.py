@@ -9,7 +9,6 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-import pytest
 import torch
 from torch.utils._pytree import tree_map
 
@@ -95,12 +94,7 @@ def batch_of_requests(device, folder, **generation):
 
 
 def sparse_prefill(device, folder):
-    """It has no GPU kernel: a cache there refuses it, and an offloaded one reads the prompt on the CPU."""
-    options = {"sparse": small_sparse(prefill_mass=0.5), "device": device}
-    if device.type != "cpu":
-        with pytest.raises(ValueError, match="prefill_mass has kernels only for the CPU"):
-            kvstore.KVCache(1, 2, 32, **options)
-    cache = kvstore.KVCache(1, 2, 32, offload="cpu", **options)
+    cache = kvstore.KVCache(1, 2, 32, sparse=small_sparse(prefill_mass=0.5), device=device)
     step, (q, k) = cache.extend([cache.new_sequence()], [900]), torch.randn(2, 900, 2, 32).to(device)
     cache.update(0, step, k, k)
     return [cache.attend(0, step, q)]

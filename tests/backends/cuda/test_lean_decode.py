@@ -7,8 +7,10 @@ import torch
 
 from tests.backends.simt.gpu import PLAIN
 from tests.support.accuracy import FORMATS, QUANTIZED_FORMATS, assert_same
-from tests.support.batch import Batch
+from tests.support.backends import DEFAULT
+from tests.support.batch import Batch, ExactBatch
 from tests.support.op_calls import ints, ops
+from tests.support.retrieval import small_sparse
 
 LEAN = dataclasses.replace(PLAIN, most_launches=2)
 
@@ -40,14 +42,18 @@ def test_every_format_at_every_head_size(lean, kv_dtype, head_dim):
     batch.check([1, 1, 1], visible=lists_of([150, 1, 33], 1, 70))
 
 
-@pytest.mark.parametrize("shift", [pytest.param(n, marks=[pytest.mark.slow] * (n != 3)) for n in range(1, len(FORMATS))])
+@pytest.mark.parametrize(
+    "shift", [pytest.param(n, marks=[pytest.mark.slow] * (n != 3)) for n in range(1, len(FORMATS))]
+)
 def test_every_pair_of_formats(lean, shift):
     for pair in zip(FORMATS, FORMATS[shift:] + FORMATS[:shift], strict=True):
         Batch(lean, [75], pair, heads=2, kv_heads=1, head_dim=128).check([1])
 
 
 @pytest.mark.parametrize(("group", "tokens"), [(1, 1), (1, 8), (3, 1), (7, 1), (9, 1), (16, 1), (4, 4), (3, 3), (7, 4)])
-@pytest.mark.parametrize(("kv_dtype", "head_dim"), [("bf16", 64), ("q4_1", 128), ("rot4", 256), ("f16", 512), ("f32", 128)])
+@pytest.mark.parametrize(
+    ("kv_dtype", "head_dim"), [("bf16", 64), ("q4_1", 128), ("rot4", 256), ("f16", 512), ("f32", 128)]
+)
 def test_groups_and_speculated_tokens(lean, kv_dtype, head_dim, group, tokens):
     Batch(lean, [97, 2], kv_dtype, heads=2 * group, head_dim=head_dim).check([tokens, tokens])
 
@@ -70,6 +76,30 @@ def test_a_list_for_the_layer_the_kv_head_or_the_head(lean, lists):
     visible = lists_of([900, 50], lists, 333)
     visible[0, :, 40:200] = -1
     batch.check([1, 1], visible=visible, window=700, sink_tokens=30)
+
+
+@pytest.mark.parametrize("kv_dtype", ["q4_0", "rot2", ("bf16", "rot3"), ("rot4", "f32")], ids=str)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_exact_tokens(lean, kv_dtype, head_dim):
+    batch = ExactBatch(lean, [400, 3, 77], kv_dtype, heads=2, head_dim=head_dim, exact_tokens=70)
+    batch.check([1, 1, 1])
+    batch.check([3, 3, 3], window=60, sink_tokens=9, sink_logits=torch.randn(2))
+    batch.check([1, 1, 1], visible=lists_of([400, 3, 77], 2, 150))
+
+
+@pytest.mark.parametrize("selector", ["sketch", "minmax"])
+def test_one_token_with_its_copy_and_summary_takes_one_launch(selector):
+    def stored(backend):
+        torch.manual_seed(0)
+        batch = Batch(backend, kv_dtype="rot3", exact_tokens=8, sparse=small_sparse(selector=selector), max_tokens=64)
+        seq = batch.cache.new_sequence()
+        for _ in range(34):
+            batch.append(seq, *batch.tokens(1))
+        return *batch.cache.storage(0), *batch.cache.pool.copies.storage[0][:2]
+
+    with dataclasses.replace(PLAIN, most_launches=1).active():
+        actual = stored(PLAIN)
+    assert_same(actual, stored(DEFAULT))
 
 
 @pytest.mark.parametrize("processors", [1, 2, 132])

@@ -91,7 +91,8 @@ void transpose_pairs(void* const* operands) {
   uint16_t matrix[8][8];
   for (int lane = 0; lane < kLanes; ++lane) memcpy(&matrix[lane / 4][lane % 4 * 2], operands[lane], 4);
   for (int lane = 0; lane < kLanes; ++lane)
-    of_lane<uint32_t>(operands, lane) = matrix[lane % 4 * 2][lane / 4] | uint32_t{matrix[lane % 4 * 2 + 1][lane / 4]} << 16;
+    of_lane<uint32_t>(operands, lane) = matrix[lane % 4 * 2][lane / 4] | uint32_t{matrix[lane % 4 * 2 + 1][lane / 4]}
+                                                                             << 16;
 }
 
 /// ldmatrix.m8n8.x4. Each four lanes get one row of each matrix, or of its transpose.

@@ -134,7 +134,8 @@ int occupancy(void (*)(Arguments), int /*threads*/, int shared_bytes) {
 }
 
 template <class Arguments>
-void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int shared_bytes, Arguments arguments, Start start) {
+void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int shared_bytes, Arguments arguments,
+                  Start start) {
   simt::run_grid([&] { kernel(arguments); }, grid, threads, shared_bytes, start == Start::kEarly);
 }
 
