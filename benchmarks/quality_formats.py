@@ -29,7 +29,7 @@ def patched(model: Any, setting: str, **options: Any) -> Any:
 
 def bytes_a_token(model: Any, setting: str) -> int:
     """Without the exact copies, which do not grow with the sequence."""
-    cache = kvstore.PagedCache(patched(model, setting, exact_tokens=0)).prefill(model, [0] * BLOCK_TOKENS)
+    cache = kvstore.hf.PagedCache(patched(model, setting, exact_tokens=0)).prefill(model, [0] * BLOCK_TOKENS)
     return cache.stats().used_bytes // BLOCK_TOKENS
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 import torch
 from typing_extensions import Unpack
 
+from .blocks import prompts
 from .blocks.copies import CopiedSequences, sequences_on
 from .blocks.device import DevicePool
 from .blocks.disk import DiskPool
@@ -251,6 +252,16 @@ class KVCache:
         retrieval = retrieval_of(self, "sparse")
         return retrieval.attend(Queries(layer, retrieval.step_under(step, sparse), q, sparse, arguments), remember)
 
+    def _attend_prompts(
+        self, layer: int, step: Step, q: torch.Tensor, options: Mapping[str, Any]
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """On the caller's GPU. None for a call that is left to the operators."""
+        layer, tokens = self.geometry.checked_layer(layer), self._tokens_of(step)
+        if not isinstance(q, torch.Tensor) or not prompts.suits(self.pool, layer, step, q, options):
+            return None
+        self.geometry.check_queries(q, self._caller_device, tokens)
+        return prompts.attend_prompts(self.pool, layer, step, q, operator_arguments(options, q.device).get("scale"))
+
     @overload
     def attend(
         self,
@@ -271,8 +282,10 @@ class KVCache:
         self, layer: int, step: Step, q: torch.Tensor, *, return_lse: bool = False, **options: Unpack[AttendOptions]
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         """Return attention [tokens, heads, v_head_dim] for queries [tokens, heads, head_dim], and its LSE if asked."""
-        layer, q, arguments = self._checked_queries(layer, step, q, options)
-        result = self._attend(layer, step, q, arguments, sparsity_of(self, options), remember=True)
+        result = None if self._caller_device.type == "cpu" else self._attend_prompts(layer, step, q, options)
+        if result is None:
+            layer, q, arguments = self._checked_queries(layer, step, q, options)
+            result = self._attend(layer, step, q, arguments, sparsity_of(self, options), remember=True)
         return self._outward(result if return_lse else result[0])
 
     def select(self, layer: int, step: Step, q: torch.Tensor, **options: Unpack[AttendOptions]) -> torch.Tensor:

@@ -1,12 +1,17 @@
-"""Known-answer tests of the kernels on a device: `kvstore check`, and a short form before a GPU's first use."""
+"""Known-answer tests of the kernels on a device: `kvstore check`, and a short form before a GPU's first use.
+
+Even the short form starts every CUDA kernel.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
 from .. import _C
 from .formats import RowLayout
+from .fused import fused_attention
 from .merge import merge_states
 from .operators import call
 
@@ -25,8 +30,8 @@ STORAGE_ERRORS = {
     "rot3": 0.24,
     "rot2": 0.45,
 }
-# Between them these use every instruction that the CUDA kernels spell out themselves.
-SHORT_FORMATS = ("f16", "bf16", "q5_0", "rot4")
+# On a GPU, 128 has a kernel for each format, and each of the others one for all formats.
+OTHER_HEAD_DIMS = (64, 80, 256, 512)
 HEADS, KV_HEADS, BLOCK_SIZE = 8, 2, 32
 
 Check = Callable[[torch.device], None]
@@ -50,7 +55,9 @@ def _normal(*shape: int, seed: int) -> torch.Tensor:
 class _Stored:
     """One sequence of `tokens` [keys and values, length, kv_heads, head size], in pools of its own."""
 
-    def __init__(self, device: torch.device, tokens: torch.Tensor, format: str, selector: str = "") -> None:
+    def __init__(
+        self, device: torch.device, tokens: torch.Tensor, format: str, selector: str = "", **options: Any
+    ) -> None:
         _, self.length, _, self.head_dim = tokens.shape
         self.device, self.formats, blocks = device, (format, format), self.length // BLOCK_SIZE + 1
         self.table = self.ints(list(range(blocks))[::-1])[None]
@@ -64,7 +71,7 @@ class _Stored:
             size_bytes = _C.summary_bytes(selector, 4, self.head_dim, BLOCK_SIZE)
             self.summaries = torch.zeros(blocks, KV_HEADS, size_bytes, dtype=torch.uint8, device=device)
         stored = *self.pools, *tokens.to(device), *self.step(self.length), *self.formats
-        call(torch.ops.kvstore.update, *stored, summaries=self.summaries, selector=selector)
+        call(torch.ops.kvstore.update, *stored, summaries=self.summaries, selector=selector, **options)
 
     def ints(self, values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=HOST).to(self.device)
@@ -95,7 +102,8 @@ def _check_format(name: str, head_dim: int, device: torch.device) -> None:
 
     dtype, bound = {"f32": (torch.float32, 1e-5), "f16": (torch.float16, 2e-3)}.get(name, (torch.bfloat16, 0.02))
     listed = torch.arange(0, 200, 3, dtype=torch.int32, device=device)
-    for what, count, keys in (("decode", 1, None), ("prefill", 70, None), ("attention over a list", 1, listed)):
+    cases = ("decode", 1, None), ("speculation", 4, None), ("prefill", 70, None), ("attention over a list", 1, listed)
+    for what, count, keys in cases:
         q = _normal(count, HEADS, head_dim, seed=2).to(dtype)
         arguments = q.to(device), *stored.pools, *stored.step(count), name, name, head_dim
         out, lse = call(torch.ops.kvstore.attend, *arguments, visible=None if keys is None else keys[None, None])
@@ -104,16 +112,75 @@ def _check_format(name: str, head_dim: int, device: torch.device) -> None:
         _require_close(f"the LSE of {what}", lse, expected_lse, bound / 4)
 
 
+def _check_exact_tokens(head_dim: int, device: torch.device) -> None:
+    tokens, q = _normal(2, 200, KV_HEADS, head_dim, seed=7), _normal(1, HEADS, head_dim, seed=8).bfloat16()
+    blank = _Stored(device, torch.zeros_like(tokens), "f16")
+    copies = {"exact_k_pool": blank.pools[0], "exact_v_pool": blank.pools[1], "exact_table": blank.table}
+    copies["exact_bounds"] = blank.ints([4, 0, 0])[None]
+    stored = _Stored(device, tokens, "rot2", "", **copies)
+    read = stored.get().to(HOST)
+    read[:, :4], read[:, -100:] = tokens[:, :4], tokens[:, -100:]
+    arguments = q.to(device), *stored.pools, *stored.step(1), *stored.formats, head_dim
+    out, _ = call(torch.ops.kvstore.attend, *arguments, **copies, exact_tokens=stored.ints([100]))
+    _require_close("decode", out, _attention(q, *read)[0], 0.02)
+
+
+def _check_sparse_prefill(device: torch.device) -> None:
+    tokens, q = _normal(2, 640, KV_HEADS, 64, seed=9), _normal(64, HEADS, 64, seed=10) / 4 + 1
+    tokens[0, 64:192] -= 2  # two tiles that no query wants
+    stored = _Stored(device, tokens, "f32")
+    arguments = stored.ints([640]), 0.999, 4, 64, 0, q.to(device), *stored.pools, *stored.step(64)
+    out, _, skipped, _ = call(torch.ops.kvstore._prefill, *arguments)
+    _require_close("the output", out, _attention(q, *tokens)[0], 1e-3)
+    if (counts := skipped.to(HOST).flatten().tolist()) != [2] * KV_HEADS:
+        raise WrongAnswerError(f"the KV heads skipped {counts} tiles, and not 2 each")
+
+
+def _check_importance(device: torch.device) -> None:
+    tokens, q = _normal(2, 100, KV_HEADS, 64, seed=11), _normal(1, HEADS, 64, seed=12)
+    stored, mass = _Stored(device, tokens, "f32"), torch.zeros(1, HEADS, 100, dtype=torch.float32, device=device)
+    lse = _attention(q, *tokens)[1].float().contiguous()
+    call(torch.ops.kvstore._mass, mass, q.to(device), stored.pools[0], lse.to(device), *stored.step(1))
+    k = tokens[0].double().repeat_interleave(HEADS // KV_HEADS, 1)
+    _require_close("the keys' mass", mass[0], (torch.einsum("hc,khc->hk", q[0].double(), k) / 8).softmax(-1), 1e-4)
+
+
+def _check_anchors(device: torch.device) -> None:
+    tokens = _normal(2, 2 * BLOCK_SIZE, KV_HEADS, 64, seed=13)
+    stored = _Stored(device, tokens, "f32", "mean")
+    assert stored.summaries is not None
+    arguments = stored.pools[0], stored.summaries.zero_(), stored.table[:, :2], stored.step(0)[1], "mean", 4, "f32", 64
+    call(torch.ops.kvstore._summarize, *arguments)
+    means = tokens[0].double().unflatten(0, (2, 1, -1)).mean(2)
+    _require_close("the blocks' means", call(torch.ops.kvstore._anchors, *arguments), means, 1e-5)
+
+
+def _check_fused(device: torch.device) -> None:
+    tokens, q = _normal(2, 128, KV_HEADS, 64, seed=14).bfloat16(), _normal(128, HEADS, 64, seed=15).bfloat16()
+    k, v = tokens.to(device)
+    if result := fused_attention(q.to(device), k, v, True, 1 / 8):
+        for what, actual, expected in zip(("the output", "the LSE"), result, _attention(q, *tokens), strict=True):
+            _require_close(what, actual, expected, 0.01)
+
+
 def _check_retrieval(selector: str, device: torch.device) -> None:
-    tokens, q = _normal(2, 640, KV_HEADS, 64, seed=3), _normal(1, HEADS, 64, seed=4)
+    tokens, q = _normal(2, 4096, KV_HEADS, 64, seed=3), _normal(1, HEADS, 64, seed=4)
     needles = 100 + 50 * torch.arange(HEADS, device=HOST)
     tokens[0, needles, torch.arange(HEADS, device=HOST) // (HEADS // KV_HEADS)] = 4 * q[0]
-    stored = _Stored(device, tokens, "bf16", selector)
-    arguments = q.to(device), stored.pools[0], stored.summaries, *stored.step(1), selector, KV_HEADS, 200, 200
-    chosen = call(torch.ops.kvstore.select, *arguments, keep_sink=4, keep_local=32).to(HOST)[0]
+
+    def choose(where: torch.device) -> torch.Tensor:
+        stored = _Stored(where, tokens, "bf16", selector)
+        arguments = q.to(where), stored.pools[0], stored.summaries, *stored.step(1), selector, KV_HEADS, 420, 420
+        return call(torch.ops.kvstore.select, *arguments, keep_sink=4, keep_local=32).to(HOST)[0]
+
+    chosen = choose(device)
     found = (chosen[:, None] == needles.view(KV_HEADS, -1, 1)).any(-1)
-    if not found.all() or (chosen >= 0).sum(-1).max() > 200:
+    if not found.all():
         raise WrongAnswerError(f"select found {int(found.sum())} of the {HEADS} keys that match a query")
+    if (fewest := int((chosen >= 0).sum(-1).min())) <= 420 - BLOCK_SIZE:
+        raise WrongAnswerError(f"select chose {fewest} keys under a budget of 420")
+    if device != HOST and (shared := (chosen[..., None] == choose(HOST)[:, None]).any(-1).float().mean()) < 0.8:
+        raise WrongAnswerError(f"select chose only {float(shared):.0%} of the CPU's keys")
 
 
 def _check_merge(device: torch.device) -> None:
@@ -125,12 +192,20 @@ def _check_merge(device: torch.device) -> None:
 
 def checks(short: bool) -> dict[str, Check]:
     found: dict[str, Check] = {}
-    for head_dim in (64,) if short else (128, 80, 256):
-        for name in SHORT_FORMATS if short else STORAGE_ERRORS:
+    for head_dim in (128, *OTHER_HEAD_DIMS):
+        for name in ("rot4",) if short and head_dim != 128 else STORAGE_ERRORS:
             found[f"{name} at head size {head_dim}"] = partial(_check_format, name, head_dim)
-    for selector in ("sketch",) if short else ("sketch", "minmax"):
+    for head_dim in (128, 80):
+        found[f"exact tokens at head size {head_dim}"] = partial(_check_exact_tokens, head_dim)
+    for selector in ("sketch", "minmax"):
         found[f"retrieval by {selector}"] = partial(_check_retrieval, selector)
-    return found if short else {**found, "merge": _check_merge}
+    return found | {
+        "sparse prefill": _check_sparse_prefill,
+        "importance": _check_importance,
+        "anchors": _check_anchors,
+        "merge": _check_merge,
+        "torch's fused attention": _check_fused,
+    }
 
 
 def failures(device: torch.device, short: bool = False) -> Iterator[str]:

@@ -15,7 +15,8 @@ TREES = {
 }
 # The extension, the operators that are no part of the interface, and the methods of a NamedTuple.
 SHARED = {"_C", "_mass", "_anchors", "_summarize", "_decode", "_prefill", "_retrieve", "_replace", "_make", "_fields"}
-FOREIGN = ("kvstore.hf.compat", "kvstore.native.operators")  # where other libraries' private names may stand
+# Where other libraries' private names may stand.
+FOREIGN = ("kvstore.hf.compat", "kvstore.native.operators", "kvstore.native.fused")
 
 
 def nodes(tree, *kinds):

@@ -1,4 +1,4 @@
-// Ends each list, in a thread block: its heads take turns, and the keys are written in ascending order.
+// Ends each list of blocks, in a thread block: its heads take turns, and the keys are written in ascending order.
 #include "cuda/select/selection.h"
 
 namespace kvstore::cuda {
@@ -16,7 +16,7 @@ KVSTORE_DEVICE void take_turns(const Selection& selection, int64_t token, int li
     const int64_t head = first_head + static_cast<uint32_t>(turn) % heads;
     const int64_t rank = static_cast<uint32_t>(turn) / heads;
     if (rank >= selection.ranked_counts[head]) return -1;
-    const int64_t item = item_of(selection.ranked[head * selection.sort_capacity + rank]);
+    const int64_t item = item_of(selection.ranked[head * 2 * selection.most_ranked + rank]);
     return turns[item] == turn ? item : -1;
   });
 }

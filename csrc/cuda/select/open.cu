@@ -32,7 +32,7 @@ class Opener {
       return 0;
     }
     if (params_.preselect > 0 && params_.importance) room = preselect(room);
-    const int64_t items = query_.indices() / selection_.item_keys;
+    const int64_t items = selection_.of_keys() ? 0 : query_.indices() / selection_.item_keys;
     for (int64_t item = thread_index(); item < items; item += thread_count()) turns_[item] = UINT32_MAX;
     return greater<int64_t>(room, 0);
   }

@@ -18,6 +18,7 @@ struct ScoreLaunch {
   Selection selection;
   int64_t spans;
   int head_blocks;  // of a group
+  bool modifies;
   // Offsets into shared memory, whose first words say which of each warp's summaries are stale.
   int scratch, factors, queries;
 };
@@ -27,11 +28,20 @@ struct ScoredHeads {
   int first;
   int count;
 
-  KVSTORE_DEVICE float* scores(int row) const {
-    const Selection& selection = query.selection;
-    return selection.scores + selection.head_row(query.token, first + row) * selection.items;
-  }
+  KVSTORE_DEVICE int64_t head_row(int row) const { return query.selection.head_row(query.token, first + row); }
+  KVSTORE_DEVICE float* scores(int row) const { return query.selection.scores + head_row(row) * query.selection.items; }
+  KVSTORE_DEVICE uint16_t* bins(int row) const { return query.selection.bins + head_row(row) * query.selection.items; }
 };
+
+/// The passes, for a key that its list may yet take.
+KVSTORE_COLD float modified_if_open(const Selection& selection, int64_t token, int head, int64_t index, float score) {
+  const int list = head / selection.list_heads;
+  if (selection.rooms[selection.list_row(token, list)] <= 0 || KeySets(selection, token, list).open_keys(index, 1) == 0)
+    return -kInfinity;
+  const Chooser query(selection, token);
+  return modified(selection.params, query.sequence, QueryRow::of(query.sequence, static_cast<int>(token), head),
+                  static_cast<int>(query.key_at(index)), score);
+}
 
 /// Signs become +1 and -1 in f16, and meet the rotated queries on tensor cores.
 class SketchScorer {
@@ -84,16 +94,17 @@ class SketchScorer {
     }
     if (g >= heads_.count) return;
     const float factor = shared_at<float>(launch_.factors)[g];
+    const float origin = launch_.selection.origins[heads_.head_row(g)];
+    const int64_t first = index * kHeaderTokens + 8 * t;
+    Words<4> bins{};
 #pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      FourFloats four;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float scale = from_bf16(load<uint16_t>(sketch + layout_.scales() + 2 * (8 * t + 4 * e + j)));
-        four.x[j] = factor * fmaf(of_signs[j][e] + of_signs[j][e + 2], scale, of_centre[0] + of_centre[2]);
-      }
-      store(heads_.scores(g) + index * kHeaderTokens + 8 * t + 4 * e, four);
+    for (int i = 0; i < 8; ++i) {
+      const float scale = from_bf16(load<uint16_t>(sketch + layout_.scales() + 2 * (8 * t + i)));
+      const float* sums = of_signs[i % 4];
+      const float score = factor * fmaf(sums[i / 4] + sums[i / 4 + 2], scale, of_centre[0] + of_centre[2]);
+      bins.x[i / 2] |= bin_of(passed(g, first + i, score) - origin) << (16 * (i % 2));
     }
+    store(heads_.bins(g) + first, bins);
   }
 
   /// Keys without a sketch are scored exactly, each by one lane.
@@ -110,11 +121,18 @@ class SketchScorer {
       float sum = 0.0f;
       for (int c = 0; c < params.q.channels() && lane_index() < count; ++c)
         sum = fmaf(channel_of(params.q, query, c), key[c], sum);
-      heads_.scores(row)[index * kHeaderTokens + lane_index()] = sum * params.scoring.scale;
+      const int64_t own = index * kHeaderTokens + lane_index();
+      const float origin = launch_.selection.origins[heads_.head_row(row)];
+      heads_.bins(row)[own] = static_cast<uint16_t>(bin_of(passed(row, own, sum * params.scoring.scale) - origin));
     }
   }
 
  private:
+  KVSTORE_DEVICE float passed(int row, int64_t index, float score) const {
+    if (!launch_.modifies) return score;
+    return modified_if_open(launch_.selection, heads_.query.token, heads_.first + row, index, score);
+  }
+
   const ScoreLaunch& launch_;
   const ScoredHeads& heads_;
   SketchLayout layout_;
@@ -229,6 +247,7 @@ void score_items(const Selection& selection) {
   const ScoreLaunch score{selection,
                           ceil_div<int64_t>(summaries, kSpanSummaries),
                           ceil_div(params.group(), kScoredHeads),
+                          modifies_scores(params.scoring),
                           bytes.take(summary_scratch_bytes(channels)),
                           bytes.take(4 * kScoredHeads),
                           bytes.take(2 * kScoredHeads * operand_stride(channels))};

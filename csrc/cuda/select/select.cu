@@ -4,8 +4,11 @@
 namespace kvstore::cuda {
 namespace {
 
-/// More takes larger batches at once. This much holds 8 queries of 32 heads over 131,072 keys.
+/// More takes larger batches at once. This much holds 19 queries of 32 heads over 131,072 keys.
 constexpr int64_t kWorkspaceBytes = int64_t{256} << 20;
+/// Each span of a list reads the counts of all the others, so they must be few.
+constexpr int64_t kSpanKeys = 4096;
+constexpr int64_t kMostSpans = 32;
 
 struct SelectRule {
   SelectParams params;
@@ -39,28 +42,46 @@ void select(const SelectParams& params) {
   selection.item_keys = params.summaries.selector == Selector::kSketch ? 1 : static_cast<int>(params.paging.block_size);
   selection.words = capacity / kLanes;
   selection.items = capacity / selection.item_keys;
-  // Room to spare lets the search for a threshold stop after a digit or two.
-  selection.sort_capacity = 2;
-  while (selection.sort_capacity < lesser(selection.items, width + width / 2)) selection.sort_capacity *= 2;
-  ops::require(selection.sort_capacity * selection.list_heads < UINT32_MAX, "width is ", width, " for ",
-               selection.list_heads, " heads a list, but on CUDA their product must be below 2^30");
+  const bool of_keys = selection.of_keys();
+  if (of_keys) {
+    selection.spans = static_cast<int>(clamped<int64_t>(capacity / kSpanKeys, 1, kMostSpans));
+  } else {
+    selection.most_ranked = lesser(selection.items, width + width / 2 + selection.item_keys);
+    ops::require(selection.most_ranked * selection.list_heads < UINT32_MAX, "width is ", width, " for ",
+                 selection.list_heads, " heads a list, but on CUDA their product must be below 2^31");
+  }
 
-  const int64_t token_bytes = 4 * selection.lists * (3 * selection.words + selection.items) +
-                              heads * (4 * selection.items + 8 * selection.sort_capacity);
-  const int64_t each = clamped<int64_t>(kWorkspaceBytes / token_bytes, 1, tokens);
+  const int64_t list_bytes = 4 * (3 * selection.words + selection.items + int64_t{selection.spans} * kTurns);
+  const int64_t head_bytes =
+      of_keys ? 2 * selection.items + 4 * kScoreBins : 4 * selection.items + 16 * selection.most_ranked;
+  const int64_t each =
+      clamped<int64_t>(kWorkspaceBytes / (selection.lists * list_bytes + heads * head_bytes), 1, tokens);
   selection.sets = workspace<uint32_t>(each * selection.lists * 3 * selection.words);
   selection.rooms = workspace<int32_t>(each * selection.lists);
   selection.turns = workspace<uint32_t>(each * selection.lists * selection.items);
-  selection.scores = workspace<float>(each * heads * selection.items);
-  selection.ranked = workspace<uint64_t>(each * heads * selection.sort_capacity);
-  selection.ranked_counts = workspace<int32_t>(each * heads);
+  selection.masses = workspace<SoftmaxState>(each * heads);
+  if (of_keys) {
+    selection.origins = workspace<float>(each * heads);
+    selection.bins = workspace<uint16_t>(each * heads * selection.items);
+    selection.bin_counts = workspace<uint32_t>(each * heads * kScoreBins);
+    selection.turn_counts = workspace<uint32_t>(each * selection.lists * selection.spans * kTurns);
+  } else {
+    selection.scores = workspace<float>(each * heads * selection.items);
+    selection.ranked = workspace<uint64_t>(each * heads * 2 * selection.most_ranked);
+    selection.ranked_counts = workspace<int32_t>(each * heads);
+  }
   selection.verdicts = check_step(SelectRule{params}, tokens);
   for (; selection.first_token < tokens; selection.first_token += each) {
     selection.tokens = lesser(each, tokens - selection.first_token);
     open_lists(selection);
+    if (of_keys || selection.has_top_p()) start_heads(selection);
     score_items(selection);
-    rank_items(selection);
-    choose_keys(selection);
+    if (of_keys) {
+      sift_keys(selection);
+    } else {
+      rank_items(selection);
+      choose_keys(selection);
+    }
   }
 }
 

@@ -1,9 +1,12 @@
-// What the four kernels of `select` share. They make the choice of cpu/select/select.h without its sequential loop:
+// What the kernels of `select` share. They make the choice of cpu/select/select.h with no sequential loop and no sort.
+// A list's heads take turns at asking for their best *items*: keys under `sketch`, and otherwise blocks.
 //
 //   open.cu    finds the allowed keys of each list, and takes the sink, local, reused and preselected ones
-//   score.cu   estimates a score for each query head and *item*: a key under `sketch`, and otherwise a block
-//   rank.cu    sorts each head's best items; an item's *turn* is the first at which any head of the list asks for it
-//   choose.cu  takes items in the order of their turns until the budget is spent, and writes the list
+//   heads.cu   scores exactly what each head needs beforehand
+//   score.cu   estimates a score for each query head and item
+//   sift.cu    for keys, which are many: histograms of scores give ranks, and one of turns ends the budget
+//   rank.cu    for blocks: finds each head's few best, and counts their ranks
+//   choose.cu  takes those in the order of their turns until the budget is spent, and writes the list
 //
 // Keys are counted by their *index* in the block table's row, which leaves out released blocks.
 #pragma once
@@ -16,6 +19,24 @@ namespace kvstore::cuda {
 constexpr int32_t kSkipped = -1;
 constexpr int32_t kRefused = -2;
 
+/// A key's score is kept as one of this many bins, by its distance from its head's origin. Bin 0 is for no score.
+/// The others are 0.8% of that distance wide, and no less than 0.0005.
+constexpr int kScoreBins = 4096;
+constexpr float kEvenlyBinned = 0.0625f;
+/// The steps in which a list's keys are told apart by their turns.
+constexpr int kTurns = 512;
+
+KVSTORE_DEVICE uint32_t bin_of(float distance) {
+  const uint32_t size = lesser((bits_of(magnitude(distance) + kEvenlyBinned) - bits_of(kEvenlyBinned)) >> 16, 2046u);
+  return distance >= 0.0f ? kScoreBins / 2 + size : distance > -kInfinity ? kScoreBins / 2 - 1 - size : 0;
+}
+
+KVSTORE_DEVICE float middle_of(int bin) {
+  const auto size = static_cast<uint32_t>(bin >= kScoreBins / 2 ? bin - kScoreBins / 2 : kScoreBins / 2 - 1 - bin);
+  const float distance = float_of(bits_of(kEvenlyBinned) + (size << 16) + 0x8000u) - kEvenlyBinned;
+  return bin >= kScoreBins / 2 ? distance : -distance;
+}
+
 /// Work on some of a step's tokens, from `first_token` on. Workspaces are indexed from that one.
 struct Selection {
   SelectParams params;
@@ -25,16 +46,26 @@ struct Selection {
   int lists = 0;
   int list_heads = 0;
   int item_keys = 0;
-  int64_t words = 0;                 // of a set of keys
-  int64_t items = 0;                 // of a table's row
-  int64_t sort_capacity = 0;         // a power of two
-  uint32_t* sets = nullptr;          // [tokens, lists, 3, words]
-  int32_t* rooms = nullptr;          // [tokens, lists]: keys left to retrieve
-  uint32_t* turns = nullptr;         // [tokens, lists, items]
+  int64_t words = 0;               // of a set of keys
+  int64_t items = 0;               // of a table's row
+  uint32_t* sets = nullptr;        // [tokens, lists, 3, words]
+  int32_t* rooms = nullptr;        // [tokens, lists]: keys left to retrieve
+  uint32_t* turns = nullptr;       // [tokens, lists, items]: the first at which any head asks for the item
+  SoftmaxState* masses = nullptr;  // [tokens, heads], under `top_p`: of the keys that were taken without a score
+  // For keys:
+  int spans = 0;                    // thread blocks that share a list
+  float* origins = nullptr;         // [tokens, heads]
+  uint16_t* bins = nullptr;         // [tokens, heads, items]
+  uint32_t* bin_counts = nullptr;   // [tokens, heads, kScoreBins]
+  uint32_t* turn_counts = nullptr;  // [tokens, lists, spans, kTurns]
+  // For blocks:
+  int64_t most_ranked = 0;
   float* scores = nullptr;           // [tokens, heads, items]
-  uint64_t* ranked = nullptr;        // [tokens, heads, sort_capacity]: see `rank_key`
+  uint64_t* ranked = nullptr;        // [tokens, heads, 2, most_ranked]: `rank_key`s in order, and as they were found
   int32_t* ranked_counts = nullptr;  // [tokens, heads]
 
+  KVSTORE_INLINE bool of_keys() const { return item_keys == 1; }
+  KVSTORE_INLINE bool has_top_p() const { return params.top_p != 0.0f && params.top_p < 1.0f; }
   KVSTORE_DEVICE int64_t list_row(int64_t token, int list) const { return (token - first_token) * lists + list; }
   KVSTORE_DEVICE int64_t head_row(int64_t token, int head) const {
     return (token - first_token) * params.q.heads() + head;
@@ -42,7 +73,9 @@ struct Selection {
 };
 
 void open_lists(const Selection& selection);
+void start_heads(const Selection& selection);
 void score_items(const Selection& selection);
+void sift_keys(const Selection& selection);
 void rank_items(const Selection& selection);
 void choose_keys(const Selection& selection);
 
@@ -83,6 +116,20 @@ struct Chooser {
   KVSTORE_DEVICE StoredHead keys_of(int head) const {
     return {selection.params.k_pool, selection.params.paging, sequence.index, head / selection.params.group()};
   }
+};
+
+/// The query head of a row of the workspaces.
+struct RowHead {
+  int64_t token;
+  int head;
+  int list;
+  int64_t room;
+
+  KVSTORE_DEVICE RowHead(const Selection& selection, int64_t row)
+      : token(selection.first_token + row / selection.params.q.heads()),
+        head(static_cast<int>(row % selection.params.q.heads())),
+        list(head / selection.list_heads),
+        room(selection.rooms[selection.list_row(token, list)]) {}
 };
 
 /// One list's sets of indices. A key is *open* if it is allowed and not yet taken.

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from kvstore.blocks import prompts
 from kvstore.blocks.step import Step
 from kvstore.errors import LONGEST_SEQUENCE, UnsupportedModelError
 from kvstore.hf.model import latent
@@ -127,6 +128,9 @@ def attend(
         shown_q = q.to(group.spec.device)
         if (visible := plan.options.on_attend(plan.caches[index], layer, step, shown_q, **options, **own)) is not None:
             options["visible"], sparse = visible, None
+    is_prompt = not group.streaming and prompts.suits(pool, layer, step, q, options)
+    if is_prompt and (result := prompts.attend_prompts(pool, layer, step, q, scale)):
+        return plan.unpack(result[0], batch, slots)
     if crosses:
         q, options = moved((q, options), pool.device)
     arguments = step.with_defaults(operator_arguments(options, pool.device) if len(options) > 1 else options)

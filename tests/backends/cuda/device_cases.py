@@ -8,11 +8,13 @@ import tempfile
 import traceback
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map
 
 import kvstore
+from kvstore.blocks import prompts
 from kvstore.native import selfcheck
 from tests.support.retrieval import small_sparse
 
@@ -100,7 +102,28 @@ def sparse_prefill(device, folder):
     return [cache.attend(0, step, q)]
 
 
+def fused_prompt(device, folder, **options):
+    cache = kvstore.KVCache(1, 2, 32, kv_dtype="f32", device=device, **options)
+    seq, results = cache.new_sequence(), []
+    with mock.patch.object(prompts, "fused_attention", wraps=prompts.fused_attention) as fused:
+        for count in (300, 270):
+            cache.update(0, step := cache.extend([seq], [count]), *normal(device, 2, count, 2, 32))
+            results.append(cache.attend(0, step, normal(device, count, 4, 32), return_lse=True))
+    assert fused.called == (device.type != "cpu")
+    assert all(call.args[1].device == device for call in fused.call_args_list)
+    return results
+
+
+def long_prompt(device, folder, **options):
+    with mock.patch.object(prompts, "fused_attention", wraps=prompts.fused_attention) as fused:
+        logits = generate("llama", device, folder, lengths=(300, 260), **options)
+    assert fused.called == (device.type != "cpu")
+    return logits
+
+
 CACHE_CASES = {
+    "fused prompt": fused_prompt,
+    "fused prompt, offloaded": partial(fused_prompt, offload="cpu"),
     "sparse prefill": sparse_prefill,
     "dense": cache_story,
     "window": partial(cache_story, window=100, sink_tokens=4),
@@ -110,6 +133,8 @@ CACHE_CASES = {
 }
 MODEL_CASES = {
     **{family: partial(generate, family) for family in ("llama", "gemma2", "gpt_oss", "deepseek_v3", "t5")},
+    "long prompt": long_prompt,
+    "long prompt, offloaded": partial(long_prompt, offload="cpu"),
     "beams": partial(generate, "llama", generation={"num_beams": 2}),
     "prompt lookup": partial(generate, "llama", lengths=[90], generation={"prompt_lookup_num_tokens": 2}),
     "streaming": partial(generate, "llama", streaming=kvstore.Streaming(window=12, sink_tokens=3)),

@@ -76,7 +76,7 @@ def test_a_block_selector_chooses_the_same_keys(gpu, fields, options):
     assert actual == expected
 
 
-@pytest.mark.parametrize("budget", [300, 6000])  # The second is sorted in global memory.
+@pytest.mark.parametrize("budget", [300, 6000])
 def test_sketches_choose_nearly_the_same_keys(gpu, budget):
     """The CPU rounds its tables to five bits, which reorders keys near the threshold."""
     k, q = torch.randn(20_000, 1, 32) + 5, torch.randn(1, 3, 32)
@@ -102,4 +102,27 @@ def test_select_takes_more_tokens_than_its_workspace_holds_in_several_rounds(gpu
 
     q = torch.randn(7, 4, 40)
     with gpu.active():
-        assert_same(select(2**16), select(5))  # 50 MB a token.
+        assert_same(select(2**17), select(5))  # 70 MB a token.
+
+
+@pytest.mark.parametrize("offset", [0, 3000])
+def test_each_head_gets_its_share_of_the_keys_whatever_its_scores(gpu, offset):
+    """Six heads look at a channel each. Their keys are planted by strength, and one head has only ties."""
+    k, q = torch.zeros(20_000, 1, 32), torch.zeros(1, 6, 32)
+    places = (100 + torch.randperm(15_000))[: 5 * 400].view(5, 400)
+    for head, loudness in enumerate([0.1, 1, 1, 10, 100]):
+        k[places[head], 0, head], q[0, head, head] = torch.linspace(20, 4, 400), loudness
+    k[..., 31], q[0, :5, 31] = offset, 1
+    with gpu.active():
+        (keys,) = choice(gpu, k.to(gpu.device), q.to(gpu.device), small_sparse(44 + 6 * 200))
+    assert len(keys) == 44 + 6 * 200
+    assert all(170 <= count <= 230 for count in torch.isin(places, torch.tensor(keys)).sum(1).tolist())
+    assert 170 <= sum(key >= 19_000 for key in keys) - 40 <= 230
+
+
+@pytest.mark.parametrize("top_p", [0.5, 0.9])
+def test_top_p_takes_about_as_many_keys(gpu, top_p):
+    k, q = torch.randn(9000, 1, 32), 3 * torch.randn(1, 1, 32)
+    (actual,), (expected,) = on_both(gpu, lambda *call: choice(*call, small_sparse(4000, top_p=top_p)), k, q)
+    assert 44 < len(actual) < 4000
+    assert len(actual) == pytest.approx(len(expected), rel=0.1)

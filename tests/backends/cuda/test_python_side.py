@@ -35,7 +35,7 @@ class Spoiled(TorchDispatchMode):
 def test_the_check_command_passes_and_leaves_the_random_numbers_alone(capsys):
     before = torch.get_rng_state()
     assert cli.main(["check"]) == 0
-    assert "cpu: all 30 checks passed" in capsys.readouterr().out
+    assert "cpu: all 64 checks passed" in capsys.readouterr().out
     assert_same(torch.get_rng_state(), before)
 
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -159,6 +160,11 @@ void run_grid(const std::function<void()>& kernel, uint32_t grid, int thread_cou
     for (int warp = 0; warp < thread_count / kLanes; ++warp) runnable.push_back(warp);
     resume(host, pick_warp());
   }
+}
+
+void note_kernel(intptr_t address) {
+  if (const char* log = std::getenv("SIMT_KERNEL_LOG"))
+    std::ofstream(log, std::ios::app) << address - reinterpret_cast<intptr_t>(note_kernel) << '\n';
 }
 
 bool barrier(bool vote) {

@@ -9,6 +9,7 @@ import torch
 from kvstore.native import selfcheck
 from tests.backends.emulated.runners import ROOT
 from tests.backends.simt import gpu
+from tests.support.retrieval import chosen, sparse_batch
 
 TILE_BARRIER = "sync_threads();  // the tile has landed"
 
@@ -39,12 +40,41 @@ def mutant(backend, folder, unit, file, right, wrong):
 )
 def test_a_mistake_gives_wrong_answers(tmp_path, unit, file, right, wrong):
     with mutant(gpu.PLAIN, tmp_path, unit, file, right, wrong).active(), pytest.raises(selfcheck.WrongAnswerError):
-        selfcheck.checks(short=True)["rot4 at head size 64"](selfcheck.HOST)
+        selfcheck.checks(short=True)["rot4 at head size 80"](selfcheck.HOST)
+
+
+@pytest.mark.parametrize(
+    ("unit", "file", "removed"),
+    [
+        ("lean/size_512.cu", "lean/kernel.h", "wait_for_groups<2 * kStages - 1>();  // the keys have landed"),
+        ("lean/size_512.cu", "lean/kernel.h", "wait_for_groups<2 * kStages - 1>();  // the values have landed"),
+        ("lean/size_512.cu", "lean/kernel.h", "sync_threads();  // every warp has left its results"),
+        ("lean/lean.cu", "lean/lean.cu", "wait_for_previous_kernel();"),
+    ],
+    ids=lambda text: text.rpartition("// ")[2],
+)
+def test_a_removed_wait_or_barrier_is_noticed(tmp_path, capfd, unit, file, removed):
+    backend = mutant(gpu.PLAIN, tmp_path, unit, file, removed, "")
+    with pytest.raises((RuntimeError, AssertionError)) as failure, backend.active():
+        selfcheck.checks(short=True)["rot4 at head size 512"](selfcheck.HOST)
+    assert failure.type is selfcheck.WrongAnswerError or "never waited" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("barrier", ["the span is counted", "the ranks are ready"])
+def test_a_removed_barrier_changes_the_chosen_keys(tmp_path, barrier):
+    def choice(backend):
+        torch.manual_seed(0)
+        with backend.active():
+            batch = sparse_batch(backend, [9000], selector="sketch")
+            return chosen(batch, batch.seqs[0], batch.queries(1))
+
+    broken = mutant(gpu.PLAIN, tmp_path, "select/sift.cu", "select/sift.cu", f"sync_threads();  // {barrier}", "")
+    assert choice(dataclasses.replace(gpu.PLAIN, seed=5)) == choice(gpu.PLAIN) != choice(broken)
 
 
 def test_a_harmless_change_gives_right_answers(tmp_path):
     with mutant(gpu.PLAIN, tmp_path, "kernels/prefill.cu", "attention.h", TILE_BARRIER, "sync_threads(); //").active():
-        selfcheck.checks(short=True)["rot4 at head size 64"](selfcheck.HOST)
+        selfcheck.checks(short=True)["rot4 at head size 80"](selfcheck.HOST)
 
 
 @pytest.mark.slow
