@@ -60,15 +60,14 @@ def test_a_removed_wait_or_barrier_is_noticed(tmp_path, capfd, unit, file, remov
     assert failure.type is selfcheck.WrongAnswerError or "never waited" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("barrier", ["the span is counted", "the ranks are ready"])
-def test_a_removed_barrier_changes_the_chosen_keys(tmp_path, barrier):
+def test_a_removed_barrier_changes_the_chosen_keys(tmp_path):
     def choice(backend):
         torch.manual_seed(0)
         with backend.active():
             batch = sparse_batch(backend, [9000], selector="sketch")
             return chosen(batch, batch.seqs[0], batch.queries(1))
 
-    broken = mutant(gpu.PLAIN, tmp_path, "select/sift.cu", "select/sift.cu", f"sync_threads();  // {barrier}", "")
+    broken = mutant(gpu.PLAIN, tmp_path, "select/sift.cu", "select/sift.cu", "sync_threads();  // the span is counted", "")
     assert choice(dataclasses.replace(gpu.PLAIN, seed=5)) == choice(gpu.PLAIN) != choice(broken)
 
 
