@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from . import hf as hf
     from .hf.patch import patch as patch
     from .hf.patch import unpatch as unpatch
+    from .hf.prefix.cache import PrefixCache as PrefixCache
 
-# `patch`, `unpatch` and `hf` are public too. They are left out so that `import *` does not need transformers.
+# `patch`, `unpatch`, `PrefixCache` and `hf` are public too, but `import *` must not need transformers.
 __all__ = [
     "CacheFullError",
     "CorruptFileError",
@@ -49,6 +50,6 @@ sys.modules.update(
 def __getattr__(name: str) -> Any:
     if name in ("hf", "distributed"):
         return importlib.import_module(f".{name}", __name__)
-    if name in ("patch", "unpatch"):
+    if name in ("patch", "unpatch", "PrefixCache"):
         return getattr(importlib.import_module(".hf", __name__), name)
     raise AttributeError(f"module 'kvstore' has no attribute {name!r}")

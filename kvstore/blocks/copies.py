@@ -52,6 +52,15 @@ class CopiedSequences(Sequences):
             sequence.copy = self.copies.create()
         return sequence.copy
 
+    def parts(self, sequence: Sequence) -> list[tuple[Sequences, Sequence]]:
+        return [(self, sequence), (self.copies, self.copy_of(sequence))]
+
+    def earliest(self, sequence: Sequence) -> int:
+        """One without copies of its first tokens, as from a file that had none, was not read exactly anyway."""
+        gone = self.missing(sequence, sequence.length)
+        own = min(gone.stop + self.exact_tokens - 1, sequence.length) if gone.start >= FIRST_TOKENS else 0
+        return max(super().earliest(sequence), own)
+
     def missing(self, sequence: Sequence, length: int) -> range:
         """Those of the first `length` tokens that are not read from a copy."""
         gone = _hull(sequence.gap, self.copies.released_tokens(sequence.copy) if sequence.copy else range(0))
@@ -137,6 +146,10 @@ class CopiedSequences(Sequences):
         child.gap = self.missing(parent, child.length)
         child.copy = parent.copy and self.copies.fork(parent.copy, child.length)
         return child
+
+    def borrow(self, frozen: Sequence, length: int) -> Sequence:
+        self.copies.allocator.spans_caches = True
+        return super().borrow(frozen, length)
 
     def truncate(self, sequence: Sequence, length: Any) -> None:
         super().truncate(sequence, length)

@@ -72,6 +72,10 @@ class Sequences:
         """What a step needs to find the exact copies, where there are any."""
         return {}
 
+    def parts(self, sequence: Sequence) -> list[tuple["Sequences", Sequence]]:
+        """The sequence, and whatever else has blocks for its tokens."""
+        return [(self, sequence)]
+
     def overwrite(self, layer: int, sequence: Sequence, start: int, k: torch.Tensor, v: torch.Tensor | None) -> None:
         self.unshare(sequence, start, start + len(k))
         step = Step(self, [Span.at_end(sequence, len(k))]).send(self.pool.device)
@@ -318,10 +322,11 @@ class Sequences:
     def freeze(self, sequence: Sequence, length: int) -> Sequence:
         """Return a pinned prefix, which serves to `fork` or `borrow` from until it is unpinned."""
         prefix = self.fork(sequence, length)
-        self._expire(prefix, self._expired_blocks(prefix))
+        for owner, part in self.parts(prefix):
+            owner._expire(part, owner._expired_blocks(part))
+            part.stale_tail = part.length % self.block_size != 0
         frozen = self.pin(prefix)
         self.free(prefix)
-        frozen.stale_tail = length % self.block_size != 0
         return frozen
 
     def earliest(self, sequence: Sequence) -> int:

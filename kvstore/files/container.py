@@ -34,10 +34,8 @@ FilePath = str | os.PathLike[str]
 Tensors = Mapping[str, torch.Tensor]
 
 
-def write_file(
-    path: FilePath, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], version: int = 1
-) -> None:
-    """Replace `path`. If this fails or is killed, the previous file stays whole."""
+def write_file(path: FilePath, tensors: Tensors, metadata: Mapping[str, str], version: int = 1, mode: int = 0) -> None:
+    """Replace `path`. If this fails or is killed, the previous file stays whole. `mode` overrules the umask."""
     target = Path(os.path.realpath(checked_path("path", path)))
     if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
         raise TypeError(f"metadata is {metadata!r}, but must map strings to strings")
@@ -48,7 +46,7 @@ def write_file(
     with _staging_directory(target) as staging:
         staged = staging / "file"
         staged.touch()  # to learn the mode that the umask gives, which safetensors ignores
-        mode = stat.S_IMODE((target if target.exists() else staged).stat().st_mode)
+        mode = mode or stat.S_IMODE((target if target.exists() else staged).stat().st_mode)
         try:
             save_file(plain, staged, {_ENTRY: json.dumps(entry, sort_keys=True)})
         except SafetensorError as error:
@@ -117,6 +115,11 @@ def expect_tensor(tensors: Tensors, name: str, dtype: torch.dtype, shape: tuple[
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise CorruptFileError(f"{name} is {tensor.dtype} {list(tensor.shape)}, but must be {dtype} [{wanted}]")
     return tensor.detach()
+
+
+def within(tensors: Tensors, prefix: str) -> dict[str, torch.Tensor]:
+    """Those whose names start with `prefix`, by the rest of their names."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def checked_path(name: str, value: object) -> Path:

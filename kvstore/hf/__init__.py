@@ -11,9 +11,11 @@ except ModuleNotFoundError as error:
 
 from kvstore.hf.cache import PagedCache
 from kvstore.hf.patch import patch, unpatch
-from kvstore.hf.serving.scheduler import Scheduler, generate_batch
+from kvstore.hf.prefix.cache import PrefixCache
+from kvstore.hf.serving.batch import generate_batch
+from kvstore.hf.serving.scheduler import Scheduler
 
-__all__ = ["PagedCache", "Scheduler", "generate_batch", "patch", "unpatch"]
+__all__ = ["PagedCache", "PrefixCache", "Scheduler", "generate_batch", "patch", "unpatch"]
 
 # Where a pickle of a patched model from the first release looks for its parts.
 for _name in ("model.layout", "model.masks", "model.latent", "model.rotary", "step.forward"):

@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, cast
 
@@ -14,12 +14,14 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, L
 from kvstore.errors import UnsupportedModelError, checked_bool, checked_int
 from kvstore.hf.model.layout import PATCH_ATTRIBUTE, Patch, patch_of
 from kvstore.hf.reuse import saving
+from kvstore.hf.reuse.checkpoints import checkpoint_bytes, marks_for, take_checkpoints
 from kvstore.hf.reuse.prefixes import Prompt, Reuse
 from kvstore.hf.step.inputs import PREFILL_CHUNK_TOKENS, chunk_cuts
 from kvstore.hf.storage import stock
 from kvstore.hf.storage.batch import Batch
 from kvstore.hf.storage.layers import PagedLayer, make_layers
-from kvstore.hf.storage.store import PAD, UNKNOWN, Pools, Store
+from kvstore.hf.storage.states import States, put_states, states_of
+from kvstore.hf.storage.store import PAD, UNKNOWN, Pools, Row, Store
 from kvstore.hf.storage.undo import Undo, copy_states
 from kvstore.interrupts import uninterrupted
 from kvstore.retrieval.settings import QUESTION_TOKENS, reads_sparsely, uses_importance
@@ -35,6 +37,7 @@ class PagedStats:
     used_bytes: int  # with those of its deep copies
     read_share: float  # of the keys, by sparse steps; 1.0 before there has been one
     prompt_read_share: float = 1.0  # the same for prompts under `prefill_mass`
+    checkpoint_bytes: int = field(default=0, compare=False)  # that its checkpoints hold besides
 
 
 class PagedCache(DynamicCache):
@@ -70,7 +73,9 @@ class PagedCache(DynamicCache):
     def stats(self) -> PagedStats:
         counts = [sum(float(own[index]) for own in self.batch.read_counts.values()) for index in range(4)]
         shares = (read / total if total else 1.0 for read, total in (counts[:2], counts[2:]))
-        return PagedStats(sum(row.length for row in self.batch.rows), self.batch.store.used_bytes(), *shares)
+        rows, (read_share, prompt_read_share) = self.batch.rows, shares
+        tokens, used_bytes = sum(row.length for row in rows), self.batch.store.used_bytes()
+        return PagedStats(tokens, used_bytes, read_share, prompt_read_share, checkpoint_bytes(rows))
 
     def prefill(
         self,
@@ -105,7 +110,7 @@ class PagedCache(DynamicCache):
         def read() -> KeyboardInterrupt | None:
             undo.begin(self.batch, self.recurrent_layers)
             prompt = Prompt.of(patch.model, ids.where(mask != 0, PAD), {"position_ids": positions})
-            roll_back(self, patch, prompt, total, int(positions.max()) + 1)
+            mark(self, patch, prompt.ids, roll_back(self, patch, prompt, total, int(positions.max()) + 1))
             done, shows = self.batch.slots, {"desc": "prefill", "unit": "tok", "delay": PROGRESS_DELAY_SECONDS}
             with tqdm(total=total, initial=done, disable=not progress, **shows) as bar, torch.no_grad():
                 for start, stop in pairwise(chunk_cuts(patch, mask, done, total, chunk_tokens)):
@@ -124,14 +129,11 @@ class PagedCache(DynamicCache):
         return self
 
     @uninterrupted
-    def _select(self, sources: list[int], reuse: Reuse | None = None, slots: int = 0) -> None:
-        """Make row `i` the present row `sources[i]`: whole, or the first `slots` that `reuse` makes of it."""
+    def _select(self, sources: list[int]) -> None:
+        """Make row `i` the present row `sources[i]`."""
         if not self.batch.rows:
             return
-        if reuse:
-            self.batch.replace(reuse.fork_rows(slots, whole=bool(self.recurrent_layers)))
-        else:
-            self.batch.select(sources)
+        self.batch.select(sources)
         for layer in self.recurrent_layers:
             LinearAttentionLayer.reorder_cache(layer, torch.LongTensor(sources))
 
@@ -175,14 +177,16 @@ class PagedCache(DynamicCache):
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
         batch = self.batch
-        if (
-            layer_idx is not None
-            and batch.store.pools.layout.scan_forgets
-            and batch.traced_slots is None
-            and batch.slots
-        ):
+        forgets = layer_idx is not None and batch.store.pools.layout.scan_forgets and batch.traced_slots is None
+        if forgets and (any(batch.plan.past) if batch.packed else batch.slots):
             return sys.maxsize  # makes the layer go token by token, the only form that starts from its state
         return super().get_recurrent_states_to_keep(layer_idx)
+
+    def get_recurrent_state(self, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        state = super().get_recurrent_state(layer_idx, *args, **kwargs)
+        # Going token by token writes to it, and `crop` may need it as it was.
+        is_needed = self.batch.store.pools.layout.scan_forgets and self.is_recording_past(layer_idx)
+        return state.clone() if is_needed and state is not None else state
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self._select(beam_idx.tolist())
@@ -204,19 +208,15 @@ class PagedCache(DynamicCache):
         if change and not all(layer.record_past for layer in self.recurrent_layers):
             raise ValueError("recurrent layers can be cropped only after activate_past_recording()")
         self.batch.select(range(len(self.batch.rows)), max(self.batch.slots + change, 0))
+        self.batch.marks = {}
         for layer in self.recurrent_layers:
             if layer.record_past:
                 LinearAttentionLayer.crop(layer, change)
 
     @uninterrupted
     def reset(self) -> None:
-        self.batch.replace([])
-        self.batch.prompt_length, self.batch.read_counts = None, {}
-        for layer in self.recurrent_layers:  # a stock reset keeps the shapes, and the next batch may have other rows
-            recording = layer.record_past
-            LinearAttentionLayer.__init__(layer, number_of_states=layer.number_of_states)
-            if recording:
-                layer.activate_past_recording(layer.recurrent_states_to_keep)
+        hold(self, [], {})
+        self.batch.prompt_length, self.batch.read_counts, self.batch.marks = None, {}, {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         twin = memo[id(self)] = type(self).__new__(type(self))
@@ -250,34 +250,65 @@ class CrossView(DynamicCache):
         return CrossView(copy.deepcopy(self.owner, memo))
 
 
-def roll_back(cache: PagedCache, patch: Patch, prompt: Prompt, most: int, length: int) -> None:
-    """Roll back to what is shared with `prompt`, at most `most` slots. Its positions end at `length - 1`."""
+@uninterrupted
+def hold(cache: PagedCache, rows: list[Row], states: States) -> None:
+    """Make these the cache's rows, with their recurrent states."""
+    cache.batch.replace(rows)
+    put_states(cache.recurrent_layers, cache.batch.store.pools.layout.recurrent_devices, states, cache.batch.slots)
+    for row in rows:
+        row.states = {}
+
+
+def compared(batch: Batch, patch: Patch, prompt: Prompt, most: int, length: int) -> tuple[Reuse, int]:
+    """What the rows share with `prompt`, and how many slots of that they can go on from. See `roll_back`."""
+    now, sparse = patch.identity(length), patch.options.sparse
+    reuse = Reuse(batch, prompt, now if batch.store.pools.fits(patch) else now._replace(dtype=""))
+    # The prompt's last queries are read anew if they decide importance, or if a longer prompt read them sparsely.
+    rereads = uses_importance(sparse) or (reads_sparsely(sparse) and prompt.ids.shape[1] < (batch.prompt_length or 0))
+    return reuse, reuse.slots_to_keep(most, QUESTION_TOKENS * rereads)
+
+
+def roll_back(cache: PagedCache, patch: Patch, prompt: Prompt, most: int, length: int) -> int:
+    """Roll back to what is shared with `prompt`, at most `most` slots. Its positions end at `length - 1`.
+
+    Return the slot at which the two part. The cache may have had to go further back, to a checkpoint.
+    """
     batch, slots = cache.batch, prompt.ids.shape[1]
     batch.store.pools.check_serves(patch)
-    kept, observed = 0, uses_importance(patch.options.sparse)
+    kept, shared, observed = 0, 0, uses_importance(patch.options.sparse)
     if batch.slots:
-        now = patch.identity(length)
-        reuse = Reuse(batch, prompt, now if batch.store.pools.fits(patch) else now._replace(dtype=""))
-        # The prompt's last queries are read anew if they decide importance, or if a longer prompt read them sparsely.
-        rereads = observed or (reads_sparsely(patch.options.sparse) and slots < (batch.prompt_length or 0))
-        kept = reuse.slots_to_keep(most, QUESTION_TOKENS if rereads and not cache.recurrent_layers else 0)
+        reuse, kept = compared(batch, patch, prompt, most, length)
+        shared = min(reuse.shared, most)
     if kept:
-        try:
-            cache._select([match.row for match in reuse.matches], reuse, kept)
-        except (ValueError, IndexError) as error:
-            # Reading it all again loses nothing if the cache holds just this prompt.
-            repeats = batch.slots == slots == min(match.shared for match in reuse.matches)
-            if reuse.is_padded_alike(kept) and not repeats:
-                raise ValueError(
-                    f"the cache cannot roll back from {batch.slots} tokens to the {kept} that it shares with the"
-                    f" prompt ({error}): give each question a copy.deepcopy of the cache, or reset() it"
-                ) from error
-            kept = reuse.slots_to_keep(0, 0)
-    if not kept:
+        hold(cache, *reuse.fork_rows(kept, states_of(cache.recurrent_layers)))
+    else:
         restart(cache, patch)
     for row in batch.rows if observed and kept < slots else ():
         row.forget_importance()
-    batch.prompt_length = slots
+    batch.prompt_length, batch.marks = slots, {}
+    return shared
+
+
+def mark(cache: PagedCache, patch: Patch, ids: torch.Tensor, parting: int) -> None:
+    """Have the cache take checkpoints as it reads on in `ids` [rows, slots], which parts from another at that slot."""
+    batch, padding = cache.batch, int((ids == PAD).sum(1).min())
+    marks = marks_for(patch, batch.store.pools, ids.shape[1] - padding, parting - padding)
+    # A mark ends a recurrent model's pass, and a pass of one slot would take its padding for a token.
+    padded = (ids == PAD).any(0) & bool(cache.recurrent_layers)
+    batch.marks = {
+        slot: parts
+        for length, parts in marks.items()
+        if (slot := length + padding) == batch.slots or (slot > batch.slots and not padded[slot - 1 : slot + 1].any())
+    }
+    pass_marks(cache)
+
+
+def pass_marks(cache: PagedCache) -> None:
+    """Take the checkpoints that are due."""
+    batch = cache.batch
+    if due := [(batch.slots - slot, parts) for slot, parts in batch.marks.items() if slot <= batch.slots]:
+        take_checkpoints(batch.rows, states_of(cache.recurrent_layers), due)
+        batch.marks = {slot: parts for slot, parts in batch.marks.items() if slot > batch.slots}
 
 
 def restart(cache: PagedCache, patch: Patch) -> None:

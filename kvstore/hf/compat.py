@@ -152,6 +152,12 @@ def adapter_call_arguments(layer: Any) -> dict[str, Any]:
     return {name: value for hook in hooks for name, value in getattr(hook, "keywords", {}).items()}
 
 
+def adds_virtual_tokens(model: Any) -> bool:
+    """Whether `generate` runs under a prompt-learning adapter, whose wrapper then prepares the model's inputs."""
+    wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    return bool(getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False))
+
+
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Whether torch multiplies bf16 or f16 matrices with instructions that this CPU has for them."""
     if not torch.backends.mkldnn.is_available():

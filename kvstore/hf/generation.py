@@ -2,24 +2,37 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from kvstore.errors import UnsupportedModelError
 from kvstore.hf import compat
-from kvstore.hf.cache import PagedCache, adopt, restart, roll_back
+from kvstore.hf.cache import PagedCache, adopt, mark, restart, roll_back
 from kvstore.hf.model.identity import MIXED, PER_CALL
 from kvstore.hf.model.layout import Patch
+from kvstore.hf.prefix.rows import leave_batch, start_batch
 from kvstore.hf.reuse.digests import has_media
 from kvstore.hf.reuse.prefixes import Prompt
 from kvstore.hf.storage.store import PAD, UNKNOWN
 from kvstore.hf.storage.undo import Undo
+from kvstore.retrieval.settings import reads_sparsely
 
 _PER_ROW = ("attention_mask", "position_ids", "inputs_embeds", "token_type_ids")
 
-# Of the running call. transformers gives the hooks nothing else that leads back to it, or to a cache that it makes.
-_undo: ContextVar[Undo | None] = ContextVar("undo", default=None)
+
+@dataclass
+class _Call:
+    """One call of `generate`."""
+
+    brings_cache: bool
+    undo: Undo = field(default_factory=Undo)
+    sharing: PagedCache | None = None  # its cache, if that is to go to the prefix cache
+
+
+# transformers gives the hooks nothing else that leads back to the running call, or to a cache that it makes.
+_call: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
 def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
@@ -32,19 +45,26 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any)
         raise UnsupportedModelError(
             f"cache_implementation={name!r} is not supported: a patched model has its own cache"
         )
-    undo = Undo()
+    call = _Call(any(kwargs.get(name) is not None for name in ("cache", "past_key_values")))
 
     def work() -> Any:
-        _undo.set(undo)
+        _call.set(call)
         output = stock(*args, **kwargs)
-        with patch.runtime.lock:  # the weights may have changed on the way, and even changed back
-            writes, weights = patch.runtime.watcher.writes, patch.identity(0, may_wait=False).weights
-            weights = weights if writes == patch.runtime.watcher.writes else MIXED
-        for row in undo.batch.rows if undo.batch else ():
-            row.identity = row.identity and row.identity.joined(row.identity._replace(weights=weights))
+        _settle(patch, call)
         return output
 
-    return copy_context().run(undo.run, work)
+    return copy_context().run(call.undo.run, work)
+
+
+def _settle(patch: Patch, call: _Call) -> None:
+    """Note whose keys the call has computed so far, and leave them to the prefix cache."""
+    with patch.runtime.lock:  # the weights may have changed on the way, and even changed back
+        writes, weights = patch.runtime.watcher.writes, patch.identity(0, may_wait=False).weights
+        weights = weights if writes == patch.runtime.watcher.writes else MIXED
+    for row in call.undo.batch.rows if call.undo.batch else ():
+        row.identity = row.identity and row.identity.joined(row.identity._replace(weights=weights))
+    if call.sharing is not None:
+        leave_batch(call.sharing, patch)
 
 
 def _mask_of(patch: Patch, model_kwargs: dict[str, Any], config: Any) -> torch.Tensor | None:
@@ -67,6 +87,14 @@ def position_ids(stock: Callable[..., Any], patch: Patch, inputs: torch.Tensor, 
     return stock(inputs, {**model_kwargs, "cache": None} if whole and has_media(model_kwargs) else model_kwargs)
 
 
+def _may_share(patch: Patch, ids: torch.Tensor, config: Any) -> bool:
+    """Whether a prompt's keys depend on nothing but what the prefix cache compares."""
+    if patch.options.prefix_cache is None or config.is_assistant or compat.adds_virtual_tokens(patch.model):
+        return False
+    # Under sparse prefill they depend on where the passes end.
+    return not (reads_sparsely(patch.options.sparse) and (config.prefill_chunk_size or PAD in ids))
+
+
 def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], config: Any) -> PagedCache:
     """Make the call's cache a paged one that holds nothing but a prefix of the prompt."""
     if config.use_cache is False:
@@ -74,10 +102,10 @@ def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], 
     mask, seq2seq = _mask_of(patch, model_kwargs, config), patch.model.config.is_encoder_decoder
     cache = adopt(model_kwargs["cache"], patch.model)
     batch, ids = cache.batch, input_ids.cpu()
-    if undo := _undo.get():
-        undo.keep()  # Whisper generates several times in one call
-        undo.begin(batch, cache.recurrent_layers)
-        batch.generating = undo.batch is batch
+    if call := _call.get():
+        call.undo.keep()  # Whisper generates several times in one call
+        call.undo.begin(batch, cache.recurrent_layers)
+        batch.generating = call.undo.batch is batch
     if not seq2seq and model_kwargs.get("inputs_embeds") is not None and not config.is_assistant:
         ids = torch.full(model_kwargs["inputs_embeds"].shape[:2], UNKNOWN, device="cpu")
     count, covered = ids.shape[1], mask.shape[1] if mask is not None else compat.dropped_mask_length(config)
@@ -88,11 +116,19 @@ def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], 
             restart(cache, patch)  # every key depends on the encoder's input, which ids do not tell
     if covered == count:
         ids = ids if mask is None else ids.where(mask.cpu() != 0, PAD)
+        shares = call is not None and not call.brings_cache and _may_share(patch, ids, config)
         # An assistant's cache was filled by this same call of generate.
-        plain = seq2seq or config.is_assistant or not batch.slots
+        plain = seq2seq or config.is_assistant or not (batch.slots or shares)
         prompt = Prompt(patch.model, ids) if plain else Prompt.of(patch.model, ids, model_kwargs)
         positions = model_kwargs.get("position_ids") if patch.rope_limit else None
-        roll_back(cache, patch, prompt, count - 1, count if positions is None else int(positions.max()) + 1)
+        length = count if positions is None else int(positions.max()) + 1
+        parting = roll_back(cache, patch, prompt, count - 1, length)
+        if call and shares:
+            call.sharing = cache
+            # Hidden states are returned only for the tokens that are read.
+            parting = 0 if config.output_hidden_states else start_batch(cache, patch, prompt, length)
+        if not config.is_assistant and (call is None or shares or call.brings_cache or config.return_dict_in_generate):
+            mark(cache, patch, ids, parting)
     elif covered in (None, batch.slots + count) or config.is_assistant or not batch.slots:
         cache.prompt_length = batch.slots + count  # the caller passed only the tokens that follow the cache
     else:
@@ -115,6 +151,14 @@ def prefill(
     if model_kwargs.get("cache") is None:
         _mask_of(patch, model_kwargs, generation_config)
         return stock(input_ids, generation_config, model_kwargs, **kwargs)
+
+    def read(ids: torch.Tensor, inputs: dict[str, Any]) -> Any:
+        _begin(patch, ids, inputs, generation_config)
+        outputs = stock(ids, generation_config, inputs, **kwargs)
+        if (call := _call.get()) and call.sharing is not None:  # so that an answer that is broken off loses no prompt
+            _settle(patch, call)
+        return outputs
+
     copies = max(generation_config.num_beams, generation_config.num_return_sequences)
     others = [value for name, value in model_kwargs.items() if name not in (*_PER_ROW, "cache")]
     if (
@@ -123,14 +167,12 @@ def prefill(
         or any(not isinstance(value, int | float | str | None) for value in others)
         or any(model_kwargs[name].shape[0] != len(input_ids) for name in _PER_ROW if model_kwargs.get(name) is not None)
     ):
-        _begin(patch, input_ids, model_kwargs, generation_config)
-        return stock(input_ids, generation_config, model_kwargs, **kwargs)
+        return read(input_ids, model_kwargs)
     once = {
         name: value[::copies] if name in _PER_ROW and value is not None else value
         for name, value in model_kwargs.items()
     }
-    _begin(patch, input_ids[::copies], once, generation_config)
-    outputs = stock(input_ids[::copies], generation_config, once, **kwargs)
+    outputs = read(input_ids[::copies], once)
     outputs.cache.batch_repeat_interleave(copies)
     outputs.logits = outputs.logits.repeat_interleave(copies, dim=0)
     if (states := outputs.get("hidden_states")) is not None:

@@ -17,6 +17,7 @@ from kvstore.hf.model.layout import IMPLEMENTATION, PATCH_ATTRIBUTE, Layout, Opt
 from kvstore.hf.model.masks import describe_mask
 from kvstore.hf.model.probe import probe, sample_inputs, trial
 from kvstore.hf.model.rotary import ExactRotary, rotary_modules
+from kvstore.hf.prefix.cache import PrefixCache
 from kvstore.hf.step.attend import paged_attention
 from kvstore.hf.step.forward import PagedForward
 from kvstore.hf.storage.store import Pools
@@ -41,12 +42,17 @@ def patch(
     on_attend: Callable[..., torch.Tensor | None] | None = None,
     compile: bool = False,
     exact_tokens: int | None = None,
+    prefix_cache: PrefixCache | None = None,
 ) -> Model:
     """Make `model` keep its keys and values in a paged cache, in place, and return it.
 
     Patching again replaces the options. If the model or the options are refused, the model stays as it was.
     """
-    for name, value, kind in (("sparse", sparse, Sparse), ("streaming", streaming, Streaming)):
+    for name, value, kind in (
+        ("sparse", sparse, Sparse),
+        ("streaming", streaming, Streaming),
+        ("prefix_cache", prefix_cache, PrefixCache),
+    ):
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name} is {value!r}, but it must be a kvstore.{kind.__name__} or None")
     if on_attend is not None and not callable(on_attend):
@@ -60,7 +66,9 @@ def patch(
                 f"compile=True cannot be combined with {setting}, which needs Python inside a step: compile"
                 " model.forward by hand instead"
             )
-    options = Options(kv_dtype, block_size, max_tokens, sparse, streaming, offload, on_attend, compile, exact_tokens)
+    options = Options(
+        kv_dtype, block_size, max_tokens, sparse, streaming, offload, on_attend, compile, exact_tokens, prefix_cache
+    )
     target = unwrap(model)
     earlier: Patch | None = vars(target).get(PATCH_ATTRIBUTE)
     unpatch(target)
@@ -158,6 +166,8 @@ def _check_options(installed: Patch) -> None:
     groups = Pools(installed).groups  # `KVCache` checks the rest
     if options.sparse is not None and not any(group.cache.sparse for group in groups):
         raise ValueError("sparse has nothing to do: every layer of this model attends within a window")
+    if options.prefix_cache is not None:
+        options.prefix_cache.check_serves(installed)
     if options.streaming is not None and layout.rope_limit and options.streaming.span > layout.rope_limit:
         raise ValueError(
             f"streaming keeps {options.streaming.span} tokens, but this model changes its rotary frequencies past"

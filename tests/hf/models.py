@@ -108,7 +108,42 @@ DECODERS = {
     },
 }
 HYBRIDS = ["lfm2", "qwen3_next", "jamba", "falcon_h1"]
-_FIRST_NORMS = ("input_layernorm", "ln_1", "operator_norm")
+_ALTERNATING = {"layer_types": ["linear_attention", "full_attention"]}
+# Their recurrent layers are of the kinds above, so they are not run in every mode.
+LATER_HYBRIDS = {
+    "qwen3_5_text": {name: value for name, value in DECODERS["qwen3_next"].items() if name not in _QWEN_EXPERTS},
+    "nemotron_h": {
+        **_GROUPED,
+        "layers_block_type": ["linear_attention", "full_attention", "mlp"],
+        "num_hidden_layers": 3,
+        "ssm_state_size": 4,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "n_groups": 1,
+        "chunk_size": 16,
+    },
+    "granitemoehybrid": {
+        **_ALTERNATING,
+        **_EXPERTS,
+        "num_key_value_heads": 2,
+        "shared_intermediate_size": 16,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 16,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 16,
+    },
+    "kimi_linear": {
+        **_ALTERNATING,
+        **{name: value for name, value in DECODERS["deepseek_v3"].items() if name.endswith(("dim", "heads", "size"))},
+        "kv_lora_rank": 32,
+        "q_lora_rank": None,
+        "num_experts": 2,
+        "num_experts_per_token": 2,
+        "linear_head_dim": 8,
+        "linear_num_heads": 2,
+    },
+}
+_FIRST_NORMS = ("input_layernorm", "ln_1", "operator_norm", "layers.0.norm")
 SEQ2SEQ = ["t5", "whisper"]
 
 
@@ -129,7 +164,7 @@ def build(family, seed=0, **settings):
             init_std=0.2, begin_suppress_tokens=None, **tokens,
         )  # fmt: skip
         return transformers.AutoModelForSpeechSeq2Seq.from_config(config, attn_implementation="eager").eval()
-    config = AutoConfig.for_model(family, **{**_BASE, **DECODERS.get(family, {}), **settings})
+    config = AutoConfig.for_model(family, **{**_BASE, **(DECODERS | LATER_HYBRIDS).get(family, {}), **settings})
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
@@ -206,6 +241,11 @@ def count_tokens(model):
     first_norm = next(module for name, module in model.get_decoder().named_modules() if name.endswith(_FIRST_NORMS))
     first_norm.register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].shape[:2].numel()))
     return counts
+
+
+def prompt_tokens(counts, rows=1, new_tokens=6):
+    """How many of the counted tokens were a prompt's, after one `run`."""
+    return sum(counts) - rows * (new_tokens - 1)
 
 
 def assert_close(found, expected):

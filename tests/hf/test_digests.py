@@ -7,7 +7,17 @@ import torch
 
 import kvstore
 from kvstore.hf import PagedCache
-from tests.hf.models import IMAGE_TOKEN, assert_same_run, build_vision, count_tokens, patched, run, stock, tokens
+from tests.hf.models import (
+    IMAGE_TOKEN,
+    assert_same_run,
+    build_vision,
+    count_tokens,
+    patched,
+    prompt_tokens,
+    run,
+    stock,
+    tokens,
+)
 
 TEXT = tokens(1, 30)
 
@@ -60,7 +70,7 @@ def test_a_chat_may_go_on_in_ids_or_in_their_embeddings(family):
         inputs, held = {name: text if name == "input_ids" else embedded(family, text)}, cache.get_seq_length()
         counts.clear()
         found = run(model, **inputs, cache=cache, suppress_tokens=[0])
-        assert counts[0] == text.shape[1] - held
+        assert prompt_tokens(counts) == text.shape[1] - held
         assert_same_run(found, run(stock(family), **inputs, suppress_tokens=[0]))
         text = torch.cat((text, found.sequences[:, -6:], tokens(1, 3)), 1)
 

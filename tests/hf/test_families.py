@@ -197,12 +197,11 @@ def test_deepseek_stores_latents_only():
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
-def test_a_hybrid_refuses_to_roll_back_and_stays_usable(family):
+def test_a_hybrid_rolls_back(family):
     reference, model = twins(family)
     document = tokens(1, 20)
     cache = PagedCache(model).prefill(model, document)
-    with pytest.raises(ValueError, match="recurrent layers cannot forget"):
-        run(model, document[:, :15], cache=cache)
+    assert_same_run(run(model, document[:, :15], cache=cache), run(reference, document[:, :15]))
     longer, other = torch.cat((document, tokens(1, 3)), 1), tokens(2, 9, seed=5)
     assert_same_run(run(model, longer, cache=cache), run(reference, longer))
     assert_same_run(run(model, other, cache=cache), run(reference, other))

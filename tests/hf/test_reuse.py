@@ -16,6 +16,7 @@ from tests.hf.models import (
     count_tokens,
     left_padded,
     patched,
+    prompt_tokens,
     run,
     stock,
     tokens,
@@ -74,17 +75,6 @@ def test_a_cache_without_ids_is_not_rolled_back_blindly():
     cache = PagedCache.from_dynamic(reference(DOCUMENT).cache, model)
     with pytest.raises(ValueError, match="cannot tell what they share"):
         run(model, DOCUMENT[:, :50], cache=cache)
-
-
-def test_rolling_back_past_a_released_window_raises_and_changes_nothing():
-    reference, model = twins("gemma2")
-    text = tokens(1, 700)
-    cache = PagedCache(model).prefill(model, text[:, :690], chunk_tokens=64)
-    before = cache.stats()
-    with pytest.raises(ValueError, match="cannot roll back from 690 tokens to the 99"):
-        run(model, text[:, :100], cache=cache)
-    assert cache.stats() == before
-    assert_same_run(run(model, text, cache=cache), run(reference, text))
 
 
 def test_prefill_resumes_after_an_interrupt_and_computes_no_logits():
@@ -211,11 +201,10 @@ def test_a_document_is_reused_whatever_the_padding(family, fed):
     model, inputs = patched(family), padded_questions([2, 4, 3])
     cache, counts = PagedCache(model).prefill(model, DOCUMENT), count_tokens(model)
     assert_same_run(run(model, **inputs, cache=cache), run(stock(family), **inputs))
-    assert counts[0] == fed
-    counts.clear()
-    if family != "lfm2":  # and back from padded rows to one without padding
-        assert_same_run(run(model, asked(9), cache=cache), run(stock(family), asked(9)))
-        assert counts[0] == 5
+    assert prompt_tokens(counts, rows=3) == fed
+    counts.clear()  # and back from padded rows to one without padding
+    assert_same_run(run(model, asked(9), cache=cache), run(stock(family), asked(9)))
+    assert prompt_tokens(counts) == (75 - 66 if family == "lfm2" else 5)  # its checkpoint is 8 before 74
 
 
 def test_padding_between_tokens_counts_only_for_a_window():

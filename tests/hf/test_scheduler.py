@@ -6,8 +6,8 @@ import transformers
 
 import kvstore
 from kvstore import CacheFullError, UnsupportedModelError
-from kvstore.hf import Scheduler, generate_batch
-from tests.hf.models import DECODERS, HYBRIDS, build, patched, stock, tokens, twins
+from kvstore.hf import PagedCache, Scheduler, generate_batch
+from tests.hf.models import DECODERS, LATER_HYBRIDS, assert_close, build, patched, run, stock, tokens, twins
 from tests.hf.test_reuse import adapted, count_tokens
 
 PROMPTS = [tokens(length, seed=length).tolist() for length in (40, 1, 75, 9, 31)]
@@ -34,7 +34,7 @@ def drain(scheduler, results=None):
     return [results[request] for request in sorted(results)]
 
 
-@pytest.mark.parametrize("family", [name for name in DECODERS if name not in [*HYBRIDS, "llama4_text"]])
+@pytest.mark.parametrize("family", [name for name in DECODERS | LATER_HYBRIDS if name != "llama4_text"])
 def test_generate_batch_gives_each_prompt_its_stock_tokens(family):
     reference, model = twins(family)
     limits = [3, 8, 1, 6, 5]
@@ -42,7 +42,7 @@ def test_generate_batch_gives_each_prompt_its_stock_tokens(family):
     assert generate_batch(model, PROMPTS, max_new_tokens=limits) == expected
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text", "jamba"])
 def test_mixed_requests_also_under_preemption(family):
     expected = [alone(stock(family), prompt, **options) for prompt, options in zip(PROMPTS, OPTIONS, strict=True)]
     for max_tokens in (None, 320):
@@ -88,8 +88,9 @@ def test_a_long_prompt_is_read_in_chunks_beside_running_decodes():
         scheduler.cancel(first)
 
 
-def test_equal_prefixes_are_read_and_stored_once():
-    reference, model = twins("llama")
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "nemotron_h"])
+def test_equal_prefixes_are_read_and_stored_once(family):
+    reference, model = twins(family)
     prompts = [tokens(200).tolist() + tokens(3, seed=seed).tolist() for seed in (1, 2, 3)]
     scheduler = Scheduler(model, chunk_tokens=64)
     for prompt in prompts:
@@ -115,8 +116,9 @@ def test_streamed_requests():
     assert generate_batch(model, PROMPTS, 12) == [alone(model, prompt, max_new_tokens=12) for prompt in PROMPTS]
 
 
+@pytest.mark.parametrize("family", ["llama", "falcon_h1"])
 @pytest.mark.parametrize("place", ["forward", "processor"])
-def test_an_interrupted_step_loses_nothing(place):
+def test_an_interrupted_step_loses_nothing(place, family):
     calls = iter(range(1000))
 
     def interrupt(_, scores, *__, **___):
@@ -124,13 +126,13 @@ def test_an_interrupted_step_loses_nothing(place):
             raise KeyboardInterrupt
         return scores if place == "processor" else None
 
-    scheduler = Scheduler(patched("llama", on_attend=interrupt if place == "forward" else None))
+    scheduler = Scheduler(patched(family, on_attend=interrupt if place == "forward" else None))
     results, processors = {}, [lambda ids, scores: interrupt(ids, scores)] if place == "processor" else None
     for prompt in PROMPTS:
         scheduler.add(prompt, max_new_tokens=6, logits_processor=processors)
     with pytest.raises(KeyboardInterrupt):
         drain(scheduler, results)
-    assert drain(scheduler, results) == [alone(stock("llama"), prompt, max_new_tokens=6) for prompt in PROMPTS]
+    assert drain(scheduler, results) == [alone(stock(family), prompt, max_new_tokens=6) for prompt in PROMPTS]
     assert scheduler.stats().used_bytes == 0
 
 
@@ -152,6 +154,7 @@ def test_a_request_that_cannot_fit_is_named():
         ([3], {"max_new_tokens": 0}, "max_new_tokens"),
         ([3], {"max_new_tokens": 1, "temprature": 2.0}, "temprature"),
         ([3], {"max_new_tokens": 1, "prompt_lookup_num_tokens": 2}, "prompt_lookup_num_tokens"),
+        ([3], {"max_new_tokens": 1, "top_logprobs": 98}, "top_logprobs is 98"),
     ],
 )
 def test_a_bad_request_is_refused_when_added(prompt, options, message):
@@ -161,7 +164,7 @@ def test_a_bad_request_is_refused_when_added(prompt, options, message):
     assert len(scheduler) == 0
 
 
-@pytest.mark.parametrize("family", ["lfm2", "t5", "llama4_text"])
+@pytest.mark.parametrize("family", ["t5", "llama4_text"])
 def test_a_model_that_cannot_be_packed_is_refused(family):
     with pytest.raises(UnsupportedModelError, match=r"(?i)schedule"):
         generate_batch(twins(family)[1], PROMPTS, 2)
@@ -251,3 +254,91 @@ def test_a_prefix_outlives_the_request_that_read_it():
         scheduler.add(prompt, 1)
     assert drain(scheduler)[::5] == [alone(reference, prompt, max_new_tokens=1) for prompt in prompts[::5]]
     assert (scheduler.stats().read_tokens, scheduler.stats().used_bytes) == (1002 + 15 * 10, 0)
+
+
+def test_late_requests_share_a_hybrids_prefix_from_the_second_on():
+    reference, model = twins("lfm2")
+    prompts, scheduler = [tokens(70).tolist() + tokens(3, seed=seed).tolist() for seed in (1, 2, 3)], Scheduler(model)
+    results, shared = {}, []
+    for prompt in prompts:
+        scheduler.add(prompt, 12)
+        for request, new, _ in scheduler.step() + scheduler.step():
+            results.setdefault(request, []).extend(new)
+        shared.append(scheduler.stats().shared_tokens)
+    assert drain(scheduler, results) == [alone(reference, prompt, max_new_tokens=12) for prompt in prompts]
+    assert shared == [0, 0, 64]
+
+
+@pytest.mark.parametrize("origin", ["prefill", "padded", "an earlier patch"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
+def test_requests_start_from_a_cache_and_leave_it_unchanged(family, origin):
+    model, document, padding = patched(family), tokens(150).tolist(), [0] * 3 * (origin == "padded")
+    mask = torch.tensor(padding + [1] * 150)
+    cache = PagedCache(model).prefill(model, padding + document, attention_mask=mask)
+    if origin == "an earlier patch":
+        kvstore.patch(model, block_size=64)
+    prompts = [document + PROMPTS[3], document + PROMPTS[4], document, document[:142] + PROMPTS[3], PROMPTS[0]]
+    before, scheduler = cache.stats(), Scheduler(model)
+    for prompt in prompts:
+        scheduler.add(prompt, 5, cache=cache, num_beams=len(prompt) % 2 + 1)
+    expected = [alone(stock(family), own, max_new_tokens=5, num_beams=len(own) % 2 + 1) for own in prompts]
+    assert drain(scheduler) == expected
+    assert scheduler.stats().shared_tokens == 150 + 150 + 149 + 142
+    assert (cache.stats(), cache.token_ids) == (before, [document])
+    assert alone(model, prompts[2], max_new_tokens=5, cache=cache) == expected[2]
+
+
+def test_a_request_keeps_its_start_through_changes_to_the_cache_and_preemption():
+    model, document = patched("lfm2", max_tokens=192), tokens(64).tolist()
+    cache, scheduler = PagedCache(model).prefill(model, document), Scheduler(model)
+    prompts = [[*document, token] for token in (3, 4)]
+    for prompt in prompts:
+        scheduler.add(prompt, 80, cache=cache)
+    cache.prefill(model, PROMPTS[0])
+    assert drain(scheduler) == [alone(stock("lfm2"), prompt, max_new_tokens=80) for prompt in prompts]
+    assert (scheduler.stats().preemptions, scheduler.stats().shared_tokens) == (1, 3 * 64)
+
+
+def test_a_cache_from_other_weights_is_not_used():
+    reference, model = adapted(), kvstore.patch(adapted())
+    cache, scheduler = PagedCache(model).prefill(model, PROMPTS[2]), Scheduler(model)
+    scheduler.add(PROMPTS[2], 5, cache=cache)
+    for each in (reference, model):
+        each.set_adapter("two")
+    scheduler.add(PROMPTS[2], 5, cache=cache)
+    assert drain(scheduler) == [alone(reference, PROMPTS[2], max_new_tokens=5)] * 2
+
+
+def test_a_cache_that_cannot_start_a_request_is_refused():
+    model, other = twins("llama")[1], twins("qwen3")[1]
+    for cache, error, message in (
+        (transformers.DynamicCache(), TypeError, "must be a PagedCache"),
+        (PagedCache(model).prefill(model, tokens(2, 5)), ValueError, "has 2 rows"),
+        (PagedCache(other), ValueError, "another model"),
+    ):
+        with pytest.raises(error, match=message):
+            generate_batch(model, PROMPTS, 1, cache=cache)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=range(len(OPTIONS)))
+def test_logprobs_are_the_models_own_before_any_processor(options):
+    reference, model = twins("llama")
+    answers = generate_batch(model, PROMPTS[:2], top_logprobs=3, **options)
+    assert answers == generate_batch(model, PROMPTS[:2], **options)
+    for prompt, answer in zip(PROMPTS, answers, strict=False):
+        expected = reference(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        assert_close(torch.tensor(answer.logprobs), expected[range(len(answer)), answer])
+        assert [list(top) for top in answer.top_logprobs] == expected.topk(3).indices.tolist()
+        assert_close(torch.tensor([list(top.values()) for top in answer.top_logprobs]), expected.topk(3).values)
+
+
+def test_logprobs_come_only_on_request():
+    reference, model = twins("llama")
+    scheduler = Scheduler(model)
+    for wanted in (True, False):
+        scheduler.add(PROMPTS[3], 1, logprobs=wanted)
+    (_, first, _), (_, second, _) = scheduler.step()
+    assert_close(
+        torch.tensor(first.logprobs), run(reference, torch.tensor(PROMPTS[3:4])).logits[0].log_softmax(-1).amax(-1)
+    )
+    assert (first.top_logprobs, second.logprobs, second.top_logprobs) == ([{}], [], [])

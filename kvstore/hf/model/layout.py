@@ -32,6 +32,7 @@ class Options:
     on_attend: Callable[..., torch.Tensor | None] | None = None
     compile: bool = False
     exact_tokens: int | None = None
+    prefix_cache: Any = None
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,10 @@ def _values(config: Any) -> dict[str, Any]:
     return _flat(json.loads(json.dumps(_relevant(config.to_dict()), default=str)))
 
 
+def fingerprint(config: Any) -> str:
+    return hashlib.sha256(json.dumps(_values(config), sort_keys=True).encode()).hexdigest()
+
+
 def plain_settings(config: Any) -> dict[str, Any]:
     """Every setting by its dotted name, and the names of those that have their default value."""
     values, defaults = _values(config), {}

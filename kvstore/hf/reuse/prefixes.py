@@ -9,6 +9,7 @@ import torch
 from kvstore.hf.model.identity import PER_CALL, Identity
 from kvstore.hf.reuse.digests import COPIED, MEDIA, digests_of, embedding_digests, encoded_slots, has_media
 from kvstore.hf.storage.batch import Batch
+from kvstore.hf.storage.states import States, row_of, stacked
 from kvstore.hf.storage.store import PAD, UNKNOWN, Row
 
 
@@ -94,9 +95,8 @@ class Reuse:
     def __init__(self, batch: Batch, prompt: Prompt, now: Identity) -> None:
         self.rows, self.prompt, pools = batch.read_ids(), prompt, batch.store.pools
         # Windows and recurrent layers count the padding between tokens. A stock cache has stored all of its own.
-        padding = (
-            "left" if pools.layout.recurrent_devices or any(cache.window for cache in batch.store.caches) else "all"
-        )
+        self.recurrent = bool(pools.layout.recurrent_devices)
+        padding = "left" if self.recurrent or any(cache.window for cache in batch.store.caches) else "all"
         padding = "none" if any(COPIED in row.digests[:1] for row in self.rows) else padding
         self.keeps_slots = padding == "none"
         digests = torch.zeros_like(prompt.ids) if prompt.digests is None else prompt.digests
@@ -119,10 +119,31 @@ class Reuse:
         needed = int(text.slots[needed - beyond - 1]) + 1 + beyond if needed else 0
         return Match(int(text.slots[shared * self.usable[row]]), needed, row)
 
+    @property
+    def shared(self) -> int:
+        """The slots that all texts share with their rows."""
+        return min(match.shared for match in self.matches)
+
+    def _pairs(self) -> "zip[tuple[Text, int]]":
+        return zip(self.texts, (match.row for match in self.matches), strict=True)
+
+    def _latest_start(self, text: Text, number: int, most: int) -> int:
+        """The last of the text's slots, up to `most`, from which that row can go on."""
+        stored, count = self.stored[number], int((text.slots < most).sum())
+        if count in (0, len(stored.ids)):
+            return most
+        places = (stored.ids[:count] != PAD).nonzero()[:, 0]
+        length = self.rows[number].latest_start(len(places))
+        if length == (count if self.recurrent else len(places)):
+            return most
+        return int(text.slots[places[length - 1]]) + 1 if length else int(text.slots[0])
+
     def slots_to_keep(self, most: int, rereads: int) -> int:
         """How many of the prompt's slots, up to `most`, need not be read. The last `rereads` are, where they can be."""
         needed, slots = max(match.needed for match in self.matches), self.prompt.ids.shape[1]
-        kept = min(most, max(slots - rereads, needed), *(match.shared for match in self.matches))
+        kept = min(most, max(slots - rereads, needed), self.shared)
+        while kept > (start := min(self._latest_start(*pair, kept) for pair in self._pairs())):
+            kept = start
         kept *= bool((self.prompt.ids[:, :kept] != PAD).any())
         if kept < needed and any(MEDIA in self.rows[match.row].digests for match in self.matches if match.needed):
             raise ValueError(
@@ -136,25 +157,22 @@ class Reuse:
             )
         return kept
 
-    def is_padded_alike(self, kept: int) -> bool:
-        """Whether the tokens that are kept stay in their slots."""
-        pairs = ((text, self.stored[match.row]) for text, match in zip(self.texts, self.matches, strict=True))
-        return all(torch.equal(slots := text.slots[text.slots < kept], row.slots[: len(slots)]) for text, row in pairs)
-
-    def fork_rows(self, kept: int, whole: bool) -> list[Row]:
-        """Return rows that hold the prompt's first `kept` slots. `ValueError` if they must be `whole`, and are not."""
-        forks = []
-        for ids, text, match in zip(self.prompt.ids, self.texts, self.matches, strict=True):
-            stored, source, count = self.stored[match.row], self.rows[match.row], int((text.slots < kept).sum())
-            if whole and count < len(stored.ids):
-                raise ValueError("the model's recurrent layers cannot forget")
+    def fork_rows(self, kept: int, states: States) -> tuple[list[Row], States]:
+        """Return rows that hold the prompt's first `kept` slots, and their recurrent states, given the present ones."""
+        forks, own_states = [], []
+        for ids, (text, number) in zip(self.prompt.ids, self._pairs(), strict=True):
+            stored, source, count = self.stored[number], self.rows[number], int((text.slots < kept).sum())
             row = source.fork(int(stored.slots[count - 1]) + 1 if count else 0)
             if not self.keeps_slots:  # lay its tokens out under the prompt's padding
                 laid = torch.stack([torch.full_like(ids[:kept], PAD), torch.zeros_like(ids[:kept])]).long()
                 laid[:, text.slots[:count]] = torch.stack([stored.ids[:count], stored.digests[:count]])
                 row.record(0, *laid.tolist())
             forks.append(row)
-        return forks
+            if count == len(stored.ids):
+                own_states.append(row_of(states, number))
+            else:
+                own_states.append(checkpoint.states if (checkpoint := source.checkpoint_for(row.length)) else {})
+        return forks, stacked(own_states)
 
 
 def inputs_behind(rows: list[Row], device: torch.device) -> dict[str, torch.Tensor] | None:

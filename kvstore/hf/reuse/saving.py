@@ -6,16 +6,16 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from transformers.cache_utils import LinearAttentionLayer
 
 from kvstore.errors import CorruptFileError, checked_int
-from kvstore.files.container import FilePath, Tensors, checked_path, expect_tensor, read_file, write_file
+from kvstore.files.container import FilePath, Tensors, checked_path, expect_tensor, read_file, within, write_file
 from kvstore.files.layers import join_layers
 from kvstore.files.sharing import export_sequences, import_sequences
 from kvstore.hf.model import settings
 from kvstore.hf.model.identity import OFFLOADED, PER_CALL, Identity
 from kvstore.hf.model.layout import Patch
 from kvstore.hf.storage.batch import Batch
+from kvstore.hf.storage.states import put_states, states_of
 from kvstore.hf.storage.store import PAD, Pools, Row
 
 _VERSION = 2
@@ -65,13 +65,7 @@ def save(patch: Patch | None, batch: Batch, recurrent: list[Any], path: FilePath
             sequences = [cache.sequences.find(row.seqs[index]) for row in rows]
             for number, own in enumerate(export_sequences(cache.sequences, sequences)):
                 tensors |= {f"row.{number}.group.{index}.{name}": tensor for name, tensor in own.items()}
-    for number, layer in enumerate(recurrent if rows else ()):
-        for state in range(layer.number_of_states):
-            if (conv := layer.conv_states[state]) is not None:
-                conv = torch.nn.functional.pad(conv, (layer.conv_kernel_size[state] - conv.shape[-1], 0))
-                tensors[f"recurrent.{number}.{state}.conv"] = conv
-            if (memory := layer.recurrent_states[state]) is not None:
-                tensors[f"recurrent.{number}.{state}.state"] = memory
+    tensors |= {f"recurrent.{name}": tensor for name, tensor in states_of(recurrent if rows else []).items()}
     entry = {
         "model": {**_described(pools, identity), _GROUPS: [group.keys for group in pools.groups]},
         "config": settings.plain_settings(model.config),
@@ -124,14 +118,7 @@ def load(patch: Patch, batch: Batch, recurrent: list[Any], path: FilePath, check
         batch.prompt_length = entry["prompt_length"]
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise CorruptFileError(f"{path} is not a whole PagedCache: {error!r}") from error
-    for number, (layer, device) in enumerate(zip(recurrent, pools.layout.recurrent_devices, strict=True)):
-        for state in range(layer.number_of_states):
-            if (conv := tensors.get(f"recurrent.{number}.{state}.conv")) is not None:
-                LinearAttentionLayer.update_conv_state(layer, conv.to(device, copy=True), state)
-            if (memory := tensors.get(f"recurrent.{number}.{state}.state")) is not None:
-                LinearAttentionLayer.update_recurrent_state(layer, memory.to(device, copy=True), state)
-                layer.has_previous_state[state] = True
-        layer.cumulative_length_linear.fill_(batch.slots)
+    put_states(recurrent, pools.layout.recurrent_devices, within(tensors, "recurrent."), batch.slots)
 
 
 def _load_rows(batch: Batch, tensors: Tensors, entry: dict[str, Any], identity: Identity) -> list[Row]:

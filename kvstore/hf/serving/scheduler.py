@@ -2,25 +2,27 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from kvstore.errors import CacheFullError, UnsupportedModelError, checked_int
-from kvstore.hf.cache import PROGRESS_DELAY_SECONDS, PagedCache, checked_ids, restart
+from kvstore.hf.cache import PagedCache, checked_ids, restart
 from kvstore.hf.model.identity import PER_CALL, Identity
 from kvstore.hf.model.layout import Patch, patch_of
+from kvstore.hf.prefix.rows import leave
+from kvstore.hf.reuse.checkpoints import reusable_tokens
 from kvstore.hf.serving.decoding import make_decoder
+from kvstore.hf.serving.logprobs import Tokens
 from kvstore.hf.serving.packed import Chunk, run_packed
 from kvstore.hf.serving.requests import PrefixIndex, Request, prefixes_of
+from kvstore.hf.serving.starts import first_row, pass_marks, start_from
 from kvstore.hf.step.inputs import PREFILL_CHUNK_TOKENS
-from kvstore.hf.storage.store import Row, Store
+from kvstore.hf.storage.store import Store
 from kvstore.interrupts import uninterrupted
 from kvstore.retrieval.prefill import cut_at
-from kvstore.retrieval.settings import QUESTION_TOKENS, reads_sparsely, uses_importance
 
 Work = list[tuple[Request, int]]  # with the tokens that each of its rows reads
 
@@ -32,7 +34,7 @@ class SchedulerStats:
     steps: int = 0
     seconds: float = 0.0  # spent in `step`
     read_tokens: int = 0  # run through the model, those recomputed after a preemption included
-    shared_tokens: int = 0  # of prompts, taken from another request's blocks
+    shared_tokens: int = 0  # of prompts, taken from another request, a `cache` or the prefix cache
     new_tokens: int = 0
     preemptions: int = 0
     started: int = 0  # requests that have chosen their first token
@@ -48,8 +50,8 @@ class Scheduler:
         self._chunk_tokens = checked_int("chunk_tokens", chunk_tokens, 1)
         self._max_running = checked_int("max_running", max_running, 1)
         self._given, self._model, self._cache = model, patch_of(model).model, PagedCache(model)
-        if self._model.config.is_encoder_decoder or self._cache.recurrent_layers:
-            raise UnsupportedModelError("Scheduler needs a decoder-only model without recurrent layers")
+        if self._model.config.is_encoder_decoder:
+            raise UnsupportedModelError("Scheduler needs a decoder-only model")
         self._refuse_adapters(patch_of(model).identity(0))
         self._cache.batch.packed = True
         self._block_size = self._store.caches[0].block_size
@@ -58,7 +60,7 @@ class Scheduler:
         self._running: dict[int, Request] = {}  # oldest first
         self._retired: list[Request] = []  # finished, and kept while a waiting request starts with their prompt
         self._prefixes = PrefixIndex()
-        self._news: list[tuple[int, list[int], bool]] = []
+        self._news: list[tuple[int, Tokens, bool]] = []
         self._errors: dict[int, Exception] = {}  # that `step` has yet to raise
         self._failed: set[int] = set()
         self._added = 0
@@ -85,8 +87,18 @@ class Scheduler:
     def stats(self) -> SchedulerStats:
         return replace(self._stats, used_bytes=self._store.used_bytes())
 
-    def add(self, token_ids: Any, max_new_tokens: int | None = None, **generation_options: Any) -> int:
-        """Queue a prompt and return its number. The options are `generate`'s, and `seed` for sampling."""
+    def add(
+        self,
+        token_ids: Any,
+        max_new_tokens: int | None = None,
+        *,
+        cache: PagedCache | None = None,
+        **generation_options: Any,
+    ) -> int:
+        """Queue a whole prompt and return its number. It starts from what it shares with `cache`, which stays as it is.
+
+        The options are `generate`'s, `seed` for sampling, `logprobs` and `top_logprobs`.
+        """
         prompt, patch = checked_ids(self._model, token_ids, "token_ids"), patch_of(self._model)
         if prompt.ndim != 1:
             raise ValueError(f"token_ids has shape {list(prompt.shape)}, but it must be one list of ids")
@@ -98,12 +110,13 @@ class Scheduler:
                 f"past {patch.rope_limit} tokens this model's rotary frequencies depend on the rest of the batch, and"
                 f" the request may reach {decoder.config.max_length}"
             )
-        for cache in self._store.caches:
-            if cache.window is None and len(prompt) > (cache.sequences.max_blocks or len(prompt)) * self._block_size:
-                raise CacheFullError(f"the prompt has {len(prompt)} tokens, but max_tokens is {cache.max_tokens}")
-        has_own_end = uses_importance(patch.options.sparse) or reads_sparsely(patch.options.sparse)
-        shareable = prompt[: -QUESTION_TOKENS if has_own_end else -1]
-        self._enqueue(Request(self._added, decoder, prefixes_of(shareable, self._shared_unit)))
+        for own in self._store.caches:
+            if own.window is None and len(prompt) > (own.sequences.max_blocks or len(prompt)) * self._block_size:
+                raise CacheFullError(f"the prompt has {len(prompt)} tokens, but max_tokens is {own.max_tokens}")
+        start = None if cache is None else start_from(cache, patch, self._store.pools, prompt)
+        shareable = prompt[: reusable_tokens(patch.options.sparse, len(prompt))]
+        prefixes = prefixes_of(shareable, self._shared_unit, start.origin if start else b"")
+        self._enqueue(Request(self._added, decoder, prefixes, start))
         self._added += 1
         return self._added - 1
 
@@ -152,7 +165,7 @@ class Scheduler:
         self._failed.add(request.number)
 
     @torch.no_grad()
-    def step(self) -> list[tuple[int, list[int], bool]]:
+    def step(self) -> list[tuple[int, Tokens, bool]]:
         """Run one forward pass; return (request, new_token_ids, finished) for each request with news.
 
         A request that fails is ended, and its error raised. The other requests' news comes with the next step.
@@ -170,6 +183,7 @@ class Scheduler:
             numbers = iter(torch.cat(list(reports.values())).tolist())  # the step's one wait for the device
             for request, report in reports.items():
                 self._accept(request, [next(numbers) for _ in range(len(report))])
+            self._leave(reports)
         self._sweep()
         self._stats.seconds += time.perf_counter() - start
         if self._errors:
@@ -179,6 +193,14 @@ class Scheduler:
         finally:
             self._news = []
 
+    def _leave(self, requests: Iterable[Request]) -> None:
+        """Give the prefix cache each prompt that has just been read, and each whole text."""
+        patch = patch_of(self._model)
+        for request in requests if patch.options.prefix_cache and self._store.pools.options is patch.options else ():
+            prompt_length = request.decoder.prompt_length
+            if not request.start and (request.decoder.finished or request.done == prompt_length):
+                leave(patch, request.rows[0], request.rows[0].states, prompt_length)
+
     def _run_pass(self) -> None:
         patch = patch_of(self._model)
         with patch.runtime.lock, self._store.pools.lock:
@@ -186,7 +208,7 @@ class Scheduler:
             identity = patch.identity(0, may_wait=bool(self._waiting) and not self._running)
             self._refuse_adapters(identity)
             self._drop_stale_keys(patch, identity)
-            self._admit()
+            self._admit(patch, identity)
             while work := self._next_work():
                 try:
                     return self._forward(patch, identity, work)
@@ -248,22 +270,27 @@ class Scheduler:
         return True
 
     @uninterrupted
-    def _admit(self) -> None:
+    def _admit(self, patch: Patch, identity: Identity) -> None:
         """Start waiting requests, in order, while this step has prompt tokens to spare."""
         backlog = sum(request.length - request.done - 1 for request in self._running.values())
         deferred: Work = []  # those that overtake them must leave them room
-        started = []
+        started, forgets = [], self._store.pools.forgets
         for request in self._waiting.values():
             if backlog >= self._chunk_tokens or len(self._running) + len(deferred) >= self._max_running:
                 break
-            holder, blocks = self._prefixes.best_holder(request)
-            shared = blocks * self._shared_unit
+            holder, shared = self._prefixes.best_holder(request, self._shared_unit)
+            if holder is not None and shared >= holder.done and forgets:
+                holder.marks[shared] = True
+                pass_marks(holder)
             if holder is not None and shared > holder.done:
                 deferred.append((request, shared))  # in a few steps the prefix will be there to share
                 continue
-            if not self._has_room([*deferred, (request, shared)]):
+            if not self._has_room([*deferred, (request, holder.can_lend(shared) if holder else 0)]):
                 break
-            request.rows = [self._first_row(holder, shared)]
+            partings = [blocks * self._shared_unit for blocks in self._prefixes.partings(request)]
+            request.marks = dict.fromkeys(filter(None, [shared, *partings]) if forgets else (), True)
+            request.rows = [first_row(patch, self._store, identity, request, holder, shared)]
+            pass_marks(request)
             self._running[request.number] = request
             self._prefixes.hold(request)
             started.append(request)
@@ -272,13 +299,14 @@ class Scheduler:
         for request in started:
             self._prefixes.want(self._waiting.pop(request.number), -1)
 
-    def _first_row(self, holder: Request | None, shared: int) -> Row:
-        try:
-            row = holder.rows[0].fork(shared) if holder else self._store.new_row()
-        except (ValueError, IndexError):  # the holder's window has moved on
-            return self._store.new_row()
-        row.forget_importance()
-        return row
+    def _step_back(self, request: Request) -> None:
+        """Go back by a token, or else to a checkpoint in the prompt."""
+        old, length = request.rows, request.done - 1
+        if all(row.latest_start(length) == length for row in old):
+            request.rows = [row.fork(length) for row in old]
+        else:
+            request.rows = [old[0].fork(old[0].latest_start(min(length, request.decoder.prompt_length)))]
+        self._store.release(old)
 
     @uninterrupted
     def _next_work(self) -> Work:
@@ -286,12 +314,13 @@ class Scheduler:
         for request in self._running.values():
             prompt_length = request.decoder.prompt_length
             if request.done == request.length:  # an interrupt lost the logits of its last pass
-                old, request.rows = request.rows, [row.fork(request.done - 1) for row in request.rows]
-                self._store.release(old)
+                self._step_back(request)
             if request.done >= prompt_length:
                 request.rows += [request.rows[0].fork() for _ in range(len(request.decoder.tokens) - len(request.rows))]
             # A pass never spans the end of the prompt, where beams part and sparse attention begins.
             count = (prompt_length if request.done < prompt_length else request.length) - request.done
+            if self._cache.recurrent_layers:  # its states are known only where a pass ends
+                count = min([count, *(length - request.done for length in request.marks if length > request.done)])
             if count > 1:
                 room = -(-budget // len(request.rows))
                 if 0 < room < count and request.done < prompt_length:
@@ -320,6 +349,8 @@ class Scheduler:
         for request, _ in work:
             if request.done == request.length:
                 request.logits, logits = logits[: len(request.rows)], logits[len(request.rows) :]
+            if request.marks:
+                pass_marks(request)
 
     @uninterrupted
     def _preempt(self) -> None:
@@ -353,45 +384,3 @@ class Scheduler:
         elif len(request.rows) > 1:
             old, request.rows = request.rows, [request.rows[parent].fork() for parent in parents]
             self._store.release(old)
-
-
-def generate_batch(
-    model: Any,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: int | Sequence[int] | None = None,
-    *,
-    progress: bool = True,
-    **generation_options: Any,
-) -> list[list[int]]:
-    """Return the new token ids for each of `prompts`, in order. `max_new_tokens` is one number, or one per prompt.
-
-    If requests fail, the others finish, and then the first error is raised with all the answers as its `results`.
-    """
-    given = max_new_tokens.tolist() if hasattr(max_new_tokens, "tolist") else max_new_tokens  # type: ignore[union-attr]
-    limits = list(given) if isinstance(given, Sequence) else [given] * len(prompts)
-    if len(limits) != len(prompts):
-        raise ValueError(f"max_new_tokens has {len(limits)} entries, but there are {len(prompts)} prompts")
-    scheduler = Scheduler(model)
-    for prompt, limit in zip(prompts, limits, strict=True):
-        scheduler.add(prompt, limit, **generation_options)
-    results: list[list[int]] = [[] for _ in prompts]
-    errors: list[Exception] = []
-    bar = tqdm(desc="generate", total=len(prompts), unit="prompt", delay=PROGRESS_DELAY_SECONDS, disable=not progress)
-    with bar:
-        while scheduler:
-            try:
-                events = scheduler.step()
-            except Exception as error:
-                vars(error)["results"] = results
-                if not hasattr(error, "request"):
-                    raise
-                errors.append(error)
-                continue
-            for request, tokens, _ in events:
-                results[request] += tokens
-            totals = scheduler._stats
-            bar.set_postfix_str(f"{totals.new_tokens / totals.seconds:.1f} new tokens/s", refresh=False)
-            bar.update(sum(finished for _, _, finished in events))
-    if errors:
-        raise errors[0]
-    return results

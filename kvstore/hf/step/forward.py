@@ -11,7 +11,7 @@ from transformers.cache_utils import EncoderDecoderCache
 from transformers.utils import ModelOutput
 
 from kvstore.hf import compat
-from kvstore.hf.cache import PagedCache, adopt, as_argument, restart
+from kvstore.hf.cache import PagedCache, adopt, as_argument, pass_marks, restart
 from kvstore.hf.model.identity import ACTIVATED, PER_CALL, Identity
 from kvstore.hf.model.layout import Patch
 from kvstore.hf.model.probe import RecordingCache
@@ -84,7 +84,10 @@ def _call(resume: Callable[..., Any], wrapper: PagedForward, args: tuple[Any, ..
         if isinstance(argument, EncoderDecoderCache):
             argument.is_updated = dict.fromkeys(range(len(cache.cross_layers)), batch.cross_slots > 0)
         forward = partial(resume, partial(wrapper.within_pass, batch), {"args": (), "kwargs": part})
-        return _plan(patch, batch, part, prefix, prompt_end).run(identity, forward, cache.paged_layers)
+        output = _plan(patch, batch, part, prefix, prompt_end).run(identity, forward, cache.paged_layers)
+        if batch.marks:
+            pass_marks(cache)
+        return output
 
     def run_passes() -> Any:
         undo.begin(batch, cache.recurrent_layers)

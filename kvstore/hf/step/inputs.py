@@ -112,9 +112,10 @@ def cuts_of(patch: Patch, batch: Batch, inputs: Inputs, prefix: str, activated: 
         if cache.window and cache.max_tokens:
             kept = cache.window + cache.sink_tokens + ROLLBACK_TOKENS + 3 * cache.block_size
             chunk = min(chunk, room) if (room := cache.max_tokens // rows - kept) > 0 else chunk
-    if chunk < count and not (activated or prefix) and _can_be_cut(patch.model.config, inputs):
+    marks = [slot for slot in batch.marks if slot < batch.slots + count and patch.layout.recurrent_devices]
+    if (chunk < count or marks) and not (activated or prefix) and _can_be_cut(patch.model.config, inputs):
         slots = chunk_cuts(patch, inputs.get("attention_mask"), batch.slots, batch.slots + count, chunk)
-        cuts.update(slot - batch.slots for slot in slots)
+        cuts.update(slot - batch.slots for slot in slots + marks * (not is_typed))
     return sorted(cuts)
 
 

@@ -33,6 +33,7 @@ class Batch:
         self.slots = 0
         self.cross_slots = 0
         self.prompt_length: int | None = None
+        self.marks: dict[int, bool] = {}  # the slots at which checkpoints are due, and whether texts part there
         self.unread: list[Unread] = []  # for the last slots, whose ids the rows still have as unknown
         self.read_counts: dict[torch.device, torch.Tensor] = {}  # keys read by sparse steps, and by dense ones
         self.packed = False  # a scheduler's: the rows of a pass have different lengths

@@ -3,20 +3,26 @@
 import os
 import weakref
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from kvstore.blocks.copies import CopiedSequences
+from kvstore.blocks.sequences import Sequences
 from kvstore.blocks.staging import Staging
+from kvstore.blocks.step import Sequence as Blocks
 from kvstore.cache import KVCache, cache_beside
 from kvstore.errors import checked_int
+from kvstore.files.container import Tensors
 from kvstore.hf import compat
 from kvstore.hf.model.identity import Identity
 from kvstore.hf.model.layout import LayerSpec, Options, Patch
 from kvstore.hf.model.probe import current_layout
+from kvstore.hf.storage.states import States
 from kvstore.interrupts import uninterrupted
 from kvstore.native.formats import FORMAT_BITS, parse_kv_dtype
 from kvstore.options import Streaming
@@ -57,7 +63,7 @@ class Pools:
     def __init__(self, patch: Patch) -> None:
         self.model, self.config, self.lock = weakref.ref(patch.model), patch.model.config, patch.runtime.lock
         self.layout, self.options, self.process = patch.layout, patch.options, os.getpid()
-        self.dropped: list[tuple[KVCache, int]] = []  # sequences that wait to be freed
+        self.dropped: list[Callable[[], None]] = []  # each frees a sequence
         self.static_steps: dict[Any, Staging] = {}  # of compiled passes, by the shapes of their tensors
         members: dict[LayerSpec, list[int]] = {}
         for key, spec in self.layout.layers.items():
@@ -68,6 +74,17 @@ class Pools:
         self.places = {
             key: (index, layer) for index, group in enumerate(self.groups) for layer, key in enumerate(group.keys)
         }
+
+    @property
+    def forgets(self) -> bool:
+        """Whether rolling back may need a checkpoint."""
+        return bool(self.layout.recurrent_devices) or any(sequences.window for sequences in self.parts)
+
+    @property
+    def parts(self) -> list[Sequences]:
+        """What a row has blocks in: each group, and its exact copies."""
+        owners = [group.cache.sequences for group in self.groups]
+        return [part for own in owners for part in ([own, own.copies] if isinstance(own, CopiedSequences) else [own])]
 
     @classmethod
     def of(cls, patch: Patch) -> "Pools":
@@ -134,13 +151,78 @@ class Pools:
         """False once the model has moved to another dtype or device."""
         return self.layout.placement == (patch.model.dtype, patch.model.device)
 
+    def drop(self, frees: list[Callable[[], None]]) -> None:
+        """Free sequences: now, or at the next `collect` if the garbage collector has cut into work on the pools."""
+        self.dropped.extend(frees)
+        if frees and not compat.holds(self.lock) and self.lock.acquire(blocking=False):
+            try:
+                self.collect()
+            finally:
+                self.lock.release()
+
     @uninterrupted
     def collect(self) -> None:
-        """Free the sequences of dropped rows."""
+        """Free the sequences of dropped rows and checkpoints."""
         with self.lock:
             while self.dropped:
-                cache, seq = self.dropped.pop()
-                cache.free(seq)
+                self.dropped.pop()()
+
+
+def parts_of(sequences: Iterable[tuple[Sequences, Blocks]]) -> list[tuple[Sequences, Blocks]]:
+    """A text's sequence in each of `Pools.parts`, given that in each group."""
+    return [part for owner, sequence in sequences for part in owner.parts(sequence)]
+
+
+class Checkpoint:
+    """A row as it was after `length` tokens. It pins its blocks, so it counts toward no cache's `max_tokens`."""
+
+    def __init__(
+        self, pools: Pools, sources: list[tuple[Sequences, Blocks]], length: int, states: Tensors, identity: Any
+    ) -> None:
+        """`sources` has a sequence for each group. The caller holds the pools' lock."""
+        self.pools, self.length, self.identity = pools, length, identity
+        self.frozen: list[Blocks] = []  # by group
+        self._unpins: list[Callable[[], None]] = []
+        self.states = {name: tensor.clone() for name, tensor in states.items()}
+        self.is_parting = False  # texts have parted here
+        for sequences, sequence in sources:
+            self.frozen.append(frozen := sequences.freeze(sequence, length))
+            self._unpins.append(partial(sequences.unpin, frozen))
+            if frozen.retrieval:
+                frozen.retrieval.importance.clear()
+        # Reading can go on from any length between this and `length`.
+        self.earliest = length if states else max(own.earliest(frozen) for own, frozen in self.sequences())
+        self.state_bytes = sum(tensor.nbytes for tensor in states.values())
+        sizes = [(own.window, len(frozen.blocks) * own.pool.block_bytes) for own, frozen in self.parts()]
+        self.nbytes = self.state_bytes + sum(size for _, size in sizes)
+        self.own_bytes = self.state_bytes + sum(size for window, size in sizes if window)  # that a longer row lacks
+
+    def parts(self) -> list[tuple[Sequences, Blocks]]:
+        return parts_of(self.sequences())
+
+    def sequences(self) -> list[tuple[Sequences, Blocks]]:
+        """By group."""
+        return [(group.cache.sequences, frozen) for group, frozen in zip(self.pools.groups, self.frozen, strict=True)]
+
+    @uninterrupted
+    def joined_to(self, twin: "Checkpoint", tokens: int) -> "Checkpoint":
+        """Itself, in the blocks of a `twin` that has the same first `tokens`. Windows keep their own."""
+        count, sources = tokens // self.pools.options.block_size, []
+        for (sequences, own), other in zip(self.sequences(), twin.frozen, strict=True):
+            differs = not sequences.window and own.blocks[:count] != other.blocks[:count]
+            sources.append(
+                (sequences, replace(own, blocks=other.blocks[:count] + own.blocks[count:]) if differs else own)
+            )
+        if sources == self.sequences():
+            return self
+        with self.pools.lock:
+            return Checkpoint(self.pools, sources, self.length, self.states, self.identity)
+
+    def drop(self) -> None:
+        unpins, self._unpins = self._unpins, []
+        self.pools.drop(unpins)
+
+    __del__ = drop
 
 
 class Store:
@@ -171,6 +253,18 @@ class Store:
             row.seqs = [cache.new_sequence() for cache in self.caches]
         return row
 
+    @uninterrupted
+    def resumed(self, checkpoint: Checkpoint, ids: list[int], digests: Sequence[int] = ()) -> "Row":
+        """A row that holds `ids`, from another store's checkpoint of those tokens."""
+        row = Row(self)
+        row.record(0, ids, digests)
+        row.length, row.states, row.identity = len(ids), checkpoint.states, checkpoint.identity
+        with self.pools.lock:
+            for cache, frozen in zip(self.caches, checkpoint.frozen, strict=True):
+                row.seqs.append(cache.sequences.borrow(frozen, row.length).id)
+        row.checkpoints = (checkpoint,) if self.pools.forgets and checkpoint.length == row.length else ()
+        return row
+
 
 class Row:
     """One text: a sequence in every group, and the ids of its slots. Slots are only ever added; `fork` cuts."""
@@ -187,16 +281,12 @@ class Row:
         self.floor = 0  # the fewest slots it can be cut to
         self.origin = 0  # the position id of its first token
         self.identity: Identity | None = None  # None while it is empty
+        self.checkpoints: tuple[Checkpoint, ...] = ()  # by rising length
+        self.states: States = {}  # never written to. A `PagedCache` keeps its rows' in its layers instead.
 
     def drop(self) -> None:
-        """Free the sequences: now, or at the next `collect` if the garbage collector has cut into work on the pools."""
-        seqs, self.seqs, pools = self.seqs, [], self.store.pools
-        pools.dropped.extend(zip(self.store.caches, seqs, strict=False))
-        if seqs and not compat.holds(pools.lock) and pools.lock.acquire(blocking=False):
-            try:
-                pools.collect()
-            finally:
-                pools.lock.release()
+        seqs, self.seqs, self.checkpoints, self.states = self.seqs, [], (), {}
+        self.store.pools.drop([partial(cache.free, seq) for cache, seq in zip(self.store.caches, seqs, strict=False)])
 
     __del__ = drop
 
@@ -217,6 +307,35 @@ class Row:
         if self.left_padding >= start:
             self.left_padding = start + next((slot for slot, token in enumerate(ids) if token != PAD), len(ids))
 
+    def sequences(self) -> list[tuple[Sequences, Blocks]]:
+        """By group."""
+        pairs = zip(self.store.caches, self.seqs, strict=True)
+        return [(cache.sequences, cache.sequences.find(seq)) for cache, seq in pairs]
+
+    def tokens_in(self, slots: int) -> int:
+        """How many tokens the first `slots` slots hold."""
+        return self.length - (len(self.ids) - slots) + self.ids[slots:].count(PAD)
+
+    def earliest(self) -> int:
+        """The fewest tokens that its own sequences can be cut to without a loss."""
+        return max(self.floor, *(sequences.earliest(sequence) for sequences, sequence in self.sequences()))
+
+    def checkpoint_for(self, length: int) -> Checkpoint | None:
+        return next((each for each in self.checkpoints if each.earliest <= length <= each.length), None)
+
+    def latest_start(self, most: int) -> int:
+        """The most tokens, up to `most`, that a fork can be cut to and go on from exactly."""
+        if not self.store.pools.layout.recurrent_devices and most >= self.earliest():
+            return most
+        return max((min(each.length, most) for each in self.checkpoints if each.earliest <= most), default=0)
+
+    @uninterrupted
+    def checkpoint(self, length: int, states: States) -> Checkpoint:
+        with self.store.pools.lock:
+            checkpoint = Checkpoint(self.store.pools, self.sequences(), length, states, self.identity)
+        checkpoint.earliest = max(checkpoint.earliest, self.floor)
+        return checkpoint
+
     @uninterrupted
     def fork(self, slots: int | None = None) -> "Row":
         """Return a row that shares the first `slots` slots; `ValueError` if a window has moved past them."""
@@ -226,16 +345,22 @@ class Row:
         row = Row(self.store)
         cut: dict[str, Any] = {"seqs": [], "ids": self.ids[:slots], "digests": self.digests[:slots]}
         vars(row).update(vars(self), **cut, floor=min(self.floor, slots), left_padding=min(self.left_padding, slots))
-        row.length = self.length - (len(self.ids) - slots) + self.ids[slots:].count(PAD)
+        row.length = self.tokens_in(slots)
         row.shown = None if self.shown is None else self.shown[:slots]
+        row.checkpoints = tuple(each for each in self.checkpoints if each.length <= row.length)
+        source = None
+        if row.length < self.length and (self.states or row.length < self.earliest()):
+            source = self.checkpoint_for(row.length)
+            row.states = source.states if source else {}
         with self.store.pools.lock:
-            for group, cache, seq in zip(self.store.groups, self.store.caches, self.seqs, strict=True):
-                length = row.length if group.spec.rule else row.cross_length
-                row.seqs.append(cache.fork(seq, length) if length else cache.new_sequence())
+            for index, (sequences, own) in enumerate(self.sequences()):
+                length = row.length if self.store.groups[index].spec.rule else row.cross_length
+                parent = source.frozen[index] if source else own
+                row.seqs.append((sequences.fork(parent, length) if length else sequences.create()).id)
         return row
 
     def forget_importance(self) -> None:
         """Clear what earlier queries made of the keys, so that a new prompt is judged as in a fresh cache."""
-        for cache, seq in zip(self.store.caches, self.seqs, strict=True):
-            if state := cache.sequences.find(seq).retrieval:
-                state.importance.clear()
+        for _, sequence in self.sequences():
+            if sequence.retrieval:
+                sequence.retrieval.importance.clear()

@@ -1,0 +1,1 @@
+"""`PrefixCache`: the checkpoints that earlier requests left, in memory and on disk."""
