@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import CacheFullError
-from . import bench, check, evaluate, generate, info
+from . import bench, check, evaluate, generate, info, serve
 
+_COMMANDS = {"generate": generate, "serve": serve, "eval": evaluate, "bench": bench, "info": info, "check": check}
 _EXPECTED = (OSError, ValueError, ImportError, MemoryError, CacheFullError)
 _INTERRUPTED = 130  # as a shell reports SIGINT
 
@@ -15,7 +16,7 @@ _INTERRUPTED = 130  # as a shell reports SIGINT
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvstore", description="A paged, quantized, retrieval-sparse KV cache.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"generate": generate, "eval": evaluate, "bench": bench, "info": info, "check": check}.items():
+    for name, module in _COMMANDS.items():
         own = commands.add_parser(name, help=module.HELP)
         own.set_defaults(run=module.run)
         if hasattr(module, "add_arguments"):

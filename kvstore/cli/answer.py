@@ -62,8 +62,8 @@ def _repeats(saved: str, text: str) -> bool:
     return any(len(saved) - start >= _LEAST_OVERLAP and text.startswith(saved[start:]) for start in starts)
 
 
-def _split_prompt(turn: ChatTurn, text: str, saved: list[int]) -> tuple[list[int], list[int]]:
-    """The ids up to the end of the user's text, which a later question can follow, and those that end the turn."""
+def _split_prompt(turn: ChatTurn, text: str, question: str, saved: list[int]) -> tuple[list[int], list[int]]:
+    """The ids up to the end of `text`, which a later question can follow, and the rest of the turn."""
     body = turn.begin(text)
     # The saved text's last token may have merged with what now follows it.
     if saved and (len(saved) < 2 or body[: len(saved) - 1] != saved[:-1] or len(body) < len(saved)):
@@ -73,7 +73,7 @@ def _split_prompt(turn: ChatTurn, text: str, saved: list[int]) -> tuple[list[int
                 " template has changed (some print the date), or only one run had --raw. Give the question alone"
             )
         body = saved + turn.encode("\n\n" + text)
-    return body, turn.encode(turn.tail)
+    return body, turn.encode(question and "\n\n" + question) + turn.encode(turn.tail)
 
 
 def _room_for_answer(config: Any, prompt_tokens: int, arguments: argparse.Namespace) -> int:
@@ -89,10 +89,10 @@ def _room_for_answer(config: Any, prompt_tokens: int, arguments: argparse.Namesp
     return int(min(arguments.max_new_tokens, limit - prompt_tokens))
 
 
-def answer(arguments: argparse.Namespace, text: str, options: dict[str, Any]) -> None:
+def answer(arguments: argparse.Namespace, options: dict[str, Any], text: str, question: str = "") -> None:
     """Stream the answer to standard output, and the figures to standard error. `options` are `patch`'s."""
-    config, turn = load_config(arguments), load_turn(arguments)
-    body, ending = _split_prompt(turn, text, [])
+    config, turn = load_config(arguments), load_turn(arguments, arguments.system)
+    body, ending = _split_prompt(turn, text, question, [])
     if not body:
         raise ValueError(f"the tokenizer of {arguments.model} made no tokens of the prompt: are its files there?")
     room = _room_for_answer(config, len(body + ending), arguments)
@@ -104,7 +104,10 @@ def answer(arguments: argparse.Namespace, text: str, options: dict[str, Any]) ->
         cache = PagedCache.load(arguments.load_cache, model)
         if (saved := cache.token_ids) is None or len(saved) != 1 or len(saved[0]) != cache.get_seq_length():
             raise ValueError(f"{arguments.load_cache} must hold one text, with its token ids")
-        body, ending = _split_prompt(turn, text, saved[0])
+        start_ids = turn.begin("")[:-1]  # the last may have merged with the text
+        if arguments.system is not None and saved[0][: len(start_ids)] != start_ids:
+            raise ValueError(f"{arguments.load_cache} was saved after another start than this --system gives")
+        body, ending = _split_prompt(turn, text, question, saved[0])
         room = _room_for_answer(config, len(body + ending), arguments)
 
     prompt, loaded = body + ending, cache.get_seq_length()
@@ -128,12 +131,11 @@ def answer(arguments: argparse.Namespace, text: str, options: dict[str, Any]) ->
 
 
 def _read(model: Any, cache: PagedCache, ids: list[int]) -> None:
-    """Make the cache hold `ids`. Recurrent layers cannot give tokens back, so they then start over."""
-    held = (cache.token_ids or [[]])[0]
-    if not ids or (cache.recurrent_layers and ids[: len(held)] != held):
-        cache.reset()
+    """Make the cache hold `ids`."""
     if ids:
         cache.prefill(model, ids)
+    else:
+        cache.reset()
 
 
 def _generate(

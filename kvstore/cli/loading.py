@@ -25,11 +25,11 @@ def _reading_files(failure: str) -> Iterator[None]:
         raise ValueError(f"{failure}: {f'it lacks {reason}' if isinstance(error, KeyError) else reason}") from error
 
 
-def _loader(config: Any) -> Any:
-    """A model that also takes images is loaded whole, unless transformers has a class for its text alone."""
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
+def _loader(config: Any, text_only: bool = True) -> Any:
+    """A model that also takes images is loaded whole, unless its text will do and transformers has a class for that."""
     takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (text_only or not takes_images):
+        return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText if takes_images else None
 
 
@@ -56,14 +56,22 @@ def load_config(arguments: argparse.Namespace) -> Any:
     return config
 
 
-def load_turn(arguments: argparse.Namespace) -> ChatTurn:
+def load_tokenizer(arguments: argparse.Namespace) -> Any:
     with _reading_files(f"cannot load the tokenizer of {arguments.model}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
-    with _reading_files("the model's chat template fails, and --raw leaves it out"):
-        return ChatTurn.of(tokenizer, arguments.raw)
+        return transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
 
 
-def _device(name: str | None) -> torch.device:
+def load_turn(arguments: argparse.Namespace, system: str | None = None) -> ChatTurn:
+    tokenizer = load_tokenizer(arguments)
+    advice = ", and --raw leaves it out" if system is None else " with --system"
+    with _reading_files(f"the model's chat template fails{advice}"):
+        turn = ChatTurn.of(tokenizer, arguments.raw, system)
+    if system is not None and (not turn.templated or system.strip() not in turn.head + turn.tail):
+        raise ValueError(f"{arguments.model} has no chat template with a place for --system: put it in the prompt")
+    return turn
+
+
+def checked_device(name: str | None) -> torch.device:
     usable = torch.cuda.is_available() and bool(kvstore.info()["cuda"])
     try:
         device = torch.device(name or ("cuda" if usable else "cpu"))
@@ -76,11 +84,11 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
-def load_model(config: Any, arguments: argparse.Namespace) -> Any:
+def load_model(config: Any, arguments: argparse.Namespace, text_only: bool = True) -> Any:
     """The stock model, on its device."""
-    device = _device(arguments.device)
+    device = checked_device(arguments.device)
     with _reading_files(failure := f"cannot load the weights of {arguments.model}"):
-        loaded: Any = _loader(config).from_pretrained(
+        loaded: Any = _loader(config, text_only).from_pretrained(
             arguments.model, dtype=arguments.dtype, trust_remote_code=False, output_loading_info=True
         )
     model, report = loaded

@@ -21,9 +21,10 @@ def _formats(text: str) -> str | tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",")) if "," in text else text
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, makes_prompts: bool = True) -> None:
     parser.add_argument("--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face model")
-    parser.add_argument("--raw", action="store_true", help="leave out the model's chat template")
+    if makes_prompts:
+        parser.add_argument("--raw", action="store_true", help="leave out the model's chat template")
     parser.add_argument("--device", help="default: cuda if kvstore was built for it and there is one, else cpu")
     parser.add_argument(
         "--dtype",

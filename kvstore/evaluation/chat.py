@@ -16,10 +16,11 @@ class ChatTurn:
     tail: str = ""
 
     @classmethod
-    def of(cls, tokenizer: Any, raw: bool = False) -> "ChatTurn":
+    def of(cls, tokenizer: Any, raw: bool = False, system: str | None = None) -> "ChatTurn":
         if raw or tokenizer.chat_template is None:
             return cls(tokenizer)
-        messages = [{"role": "user", "content": _CONTENT}]
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        messages.append({"role": "user", "content": _CONTENT})
         template = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         head, found, tail = template.partition(_CONTENT)
         if not found:

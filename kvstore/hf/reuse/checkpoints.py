@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from kvstore.blocks.sequences import ROLLBACK_TOKENS
 from kvstore.hf.model.layout import Patch
 from kvstore.hf.storage.states import States, row_of
 from kvstore.hf.storage.store import Checkpoint, Pools, Row, parts_of
@@ -75,6 +76,13 @@ def checkpoint_bytes(rows: list[Row]) -> int:
     for row in rows if checkpoints else ():
         held -= {(own.pool, block) for own, sequence in parts_of(row.sequences()) for block in sequence.blocks}
     return sum(each.state_bytes for each in checkpoints) + sum(pool.block_bytes for pool, _ in held)
+
+
+def worth_saving(row: Row, prompt_tokens: int) -> list[Checkpoint]:
+    """Those where a text has parted or the prompt ends, unless the row itself goes back so far."""
+    reach = row.length - (0 if row.store.pools.layout.recurrent_devices else ROLLBACK_TOKENS)
+    late = prompt_tokens - QUESTION_TOKENS - TILE_TOKENS
+    return [each for each in row.checkpoints if each.length < reach and (each.is_parting or each.length >= late)]
 
 
 def _thinned(checkpoints: list[Checkpoint], most_bytes: int) -> tuple[Checkpoint, ...]:

@@ -1,5 +1,6 @@
 """A `PagedCache` as one file. docs/file-format.md describes it."""
 
+import contextlib
 import json
 import os
 from dataclasses import asdict
@@ -7,16 +8,17 @@ from typing import Any
 
 import torch
 
-from kvstore.errors import CorruptFileError, checked_int
+from kvstore.errors import CacheFullError, CorruptFileError, checked_int
 from kvstore.files.container import FilePath, Tensors, checked_path, expect_tensor, read_file, within, write_file
 from kvstore.files.layers import join_layers
 from kvstore.files.sharing import export_sequences, import_sequences
 from kvstore.hf.model import settings
 from kvstore.hf.model.identity import OFFLOADED, PER_CALL, Identity
 from kvstore.hf.model.layout import Patch
+from kvstore.hf.reuse.checkpoints import worth_saving
 from kvstore.hf.storage.batch import Batch
 from kvstore.hf.storage.states import put_states, states_of
-from kvstore.hf.storage.store import PAD, Pools, Row
+from kvstore.hf.storage.store import PAD, UNKNOWN, Pools, Row
 
 _VERSION = 2
 _ENTRY = "paged_cache"
@@ -60,9 +62,17 @@ def save(patch: Patch | None, batch: Batch, recurrent: list[Any], path: FilePath
     tensors: dict[str, torch.Tensor] = {}
     for number, row in enumerate(rows):
         tensors[f"row.{number}.ids"], tensors[f"row.{number}.stamps"] = row.id_tensor(), row.digest_tensor()
+    checkpoints = [  # each is saved as one more row
+        (number, checkpoint)
+        for number, row in enumerate(rows)
+        for checkpoint in worth_saving(row, (batch.prompt_length or batch.slots) - row.left_padding)
+    ]
+    for number, (_, checkpoint) in enumerate(checkpoints, len(rows)):
+        tensors |= {f"row.{number}.recurrent.{name}": tensor for name, tensor in checkpoint.states.items()}
     with pools.lock:
         for index, cache in enumerate(batch.store.caches):
             sequences = [cache.sequences.find(row.seqs[index]) for row in rows]
+            sequences += [checkpoint.frozen[index] for _, checkpoint in checkpoints]
             for number, own in enumerate(export_sequences(cache.sequences, sequences)):
                 tensors |= {f"row.{number}.group.{index}.{name}": tensor for name, tensor in own.items()}
     tensors |= {f"recurrent.{name}": tensor for name, tensor in states_of(recurrent if rows else []).items()}
@@ -75,6 +85,7 @@ def save(patch: Patch | None, batch: Batch, recurrent: list[Any], path: FilePath
             {"adapters": (row.identity or identity).adapters, **{name: getattr(row, name) for name in _ROW_FIELDS}}
             for row in rows
         ],
+        "checkpoints": [{"row": row, "length": own.length, "parting": own.is_parting} for row, own in checkpoints],
     }
     write_file(_own_file(model, path), tensors, {_ENTRY: json.dumps(entry)}, _VERSION)
 
@@ -114,20 +125,27 @@ def load(patch: Patch, batch: Batch, recurrent: list[Any], path: FilePath, check
         entry = json.loads(metadata[_ENTRY])
         with patch.runtime.lock, pools.lock:
             identity = _saved_identity(patch, pools, entry, path, check_config)
-            batch.replace(_load_rows(batch, tensors, entry, identity))
+            with contextlib.suppress(CacheFullError):  # while checkpoints load, they count toward `max_tokens`
+                batch.replace(_load_rows(batch, tensors, entry, identity, entry.get("checkpoints", [])))
+            pools.collect()
+            if not batch.rows:
+                batch.replace(_load_rows(batch, tensors, entry, identity, []))
         batch.prompt_length = entry["prompt_length"]
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise CorruptFileError(f"{path} is not a whole PagedCache: {error!r}") from error
     put_states(recurrent, pools.layout.recurrent_devices, within(tensors, "recurrent."), batch.slots)
 
 
-def _load_rows(batch: Batch, tensors: Tensors, entry: dict[str, Any], identity: Identity) -> list[Row]:
+def _load_rows(
+    batch: Batch, tensors: Tensors, entry: dict[str, Any], identity: Identity, checkpoints: list[Any]
+) -> list[Row]:
     rows, groups = [Row(batch.store) for _ in entry["rows"]], entry["model"][_GROUPS]
     for number, (row, fields) in enumerate(zip(rows, entry["rows"], strict=True)):
         ids = expect_tensor(tensors, f"row.{number}.ids", torch.int32, (None,))
         row.record(0, ids.tolist(), expect_tensor(tensors, f"row.{number}.stamps", torch.int64, (len(ids),)).tolist())
         vars(row).update({name: checked_int(name, fields[name], -(2**63), 2**63) for name in _ROW_FIELDS})
         row.identity = identity._replace(adapters=str(fields["adapters"])) if "config" in entry else identity
+    earlier = [_row_at(checkpoint, rows) for checkpoint in checkpoints]
     saved: dict[tuple[str, str], dict[str, torch.Tensor]] = {}  # by row and group
     for name, tensor in tensors.items():
         if len(parts := name.split(".", 4)) == 5 and parts[2] == "group":
@@ -142,9 +160,30 @@ def _load_rows(batch: Batch, tensors: Tensors, entry: dict[str, Any], identity: 
             parts = {index: read(index) for index in {places[key][0] for key in keys}}
             return join_layers([(parts[places[key][0]], places[key][1]) for key in keys])
 
-        for row, sequence in zip(rows, import_sequences(cache.sequences, saved, len(rows), whole), strict=True):
+        sequences = import_sequences(cache.sequences, saved, len(rows) + len(earlier), whole)
+        for row, sequence in zip(rows + earlier, sequences, strict=True):
             row.seqs.append(sequence.id)
             expected = len(row.ids) - row.ids.count(PAD) if group.spec.rule else row.cross_length
             if sequence.length != expected:
                 raise CorruptFileError(f"a row has {expected} tokens, but keys for {sequence.length}")
+    for number, (row, fields) in enumerate(zip(earlier, checkpoints, strict=True), len(rows)):
+        states = {
+            name: expect_tensor(tensors, f"row.{number}.recurrent.{name}", like.dtype, (1, *like.shape[1:]))
+            for name, like in within(tensors, "recurrent.").items()
+        }
+        checkpoint = row.checkpoint(row.length, states)
+        checkpoint.is_parting = bool(fields["parting"])
+        rows[fields["row"]].checkpoints += (checkpoint,)
+    batch.store.release(earlier)
     return rows
+
+
+def _row_at(checkpoint: dict[str, Any], rows: list[Row]) -> Row:
+    """A row to load a saved checkpoint into."""
+    number, length = checkpoint["row"], checkpoint["length"]
+    if number not in range(len(rows)) or not 0 < length <= rows[number].length:
+        raise CorruptFileError(f"a checkpoint is at token {length} of row {number}, which the file does not have")
+    row = Row(rows[number].store)
+    row.record(0, [UNKNOWN] * length)
+    row.length, row.identity, row.floor = length, rows[number].identity, rows[number].floor
+    return row

@@ -26,6 +26,11 @@ def row_of(states: States, number: int) -> States:
     return {name: tensor[number : number + 1].detach() for name, tensor in states.items()}
 
 
+def copied(states: Mapping[str, torch.Tensor], devices: list[torch.device]) -> States:
+    """A copy of each, on its layer's device."""
+    return {name: tensor.to(devices[int(name.partition(".")[0])], copy=True) for name, tensor in states.items()}
+
+
 def stacked(rows: Sequence[States]) -> States:
     """The states of a batch. A row that has none has read nothing, which zeros stand for."""
     return {

@@ -22,7 +22,7 @@ from kvstore.hf import compat
 from kvstore.hf.model.identity import Identity
 from kvstore.hf.model.layout import LayerSpec, Options, Patch
 from kvstore.hf.model.probe import current_layout
-from kvstore.hf.storage.states import States
+from kvstore.hf.storage.states import States, copied
 from kvstore.interrupts import uninterrupted
 from kvstore.native.formats import FORMAT_BITS, parse_kv_dtype
 from kvstore.options import Streaming
@@ -183,7 +183,7 @@ class Checkpoint:
         self.pools, self.length, self.identity = pools, length, identity
         self.frozen: list[Blocks] = []  # by group
         self._unpins: list[Callable[[], None]] = []
-        self.states = {name: tensor.clone() for name, tensor in states.items()}
+        self.states = copied(states, pools.layout.recurrent_devices)
         self.is_parting = False  # texts have parted here
         for sequences, sequence in sources:
             self.frozen.append(frozen := sequences.freeze(sequence, length))
