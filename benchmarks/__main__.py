@@ -20,6 +20,7 @@ from benchmarks import (
     model_suites,
     overhead,
     plot,
+    servers,
     shapes,
     variants,
 )
@@ -57,6 +58,8 @@ SUITES = {
         model_peers.llama_cpp,
         model_peers.quantized_cache,
         first_token.first_token,
+        servers.prefixes,
+        servers.agent,
     )
 }
 # Suites whose cases take minutes each, with their plots. Under --match they keep the saved timings of the other cases.

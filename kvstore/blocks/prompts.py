@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..native import backends
 from ..native.formats import FLOAT_DTYPES
 from ..native.fused import fused_attention
 from ..native.operators import call
@@ -42,7 +43,12 @@ def suits(pool: Pool, layer: int, step: Step, q: Tensor, options: Mapping[str, A
         and not (wants_grad or geometry.v_from_k or step.window or step.owner.has_holes)
         and step.sparse_sequences is None
         and step.prefill_ends is None
+        and not (q.is_cuda and _is_encoded(pool) and backends.obstacle(q.device))  # offload needs no CUDA build
     )
+
+
+def _is_encoded(pool: Pool) -> bool:
+    return any(name not in FLOAT_DTYPES for name in pool.geometry.formats)
 
 
 def attend_prompts(pool: Pool, layer: int, step: Step, q: Tensor, scale: float | None) -> Result | None:
@@ -50,6 +56,8 @@ def attend_prompts(pool: Pool, layer: int, step: Step, q: Tensor, scale: float |
     scale = q.shape[2] ** -0.5 if scale is None else scale
     if not scale > 0:  # those kernels scale a row's maximum after they have found it
         return None
+    if _is_encoded(pool):
+        backends.vet(q)
     results, lender = [], _Lender(q.device)
     for row, own in enumerate(q.detach().split([span.tokens for span in step.spans])):
         if (result := _Prompt(pool, layer, step, row, lender, scale).attend(own)) is None:
@@ -99,7 +107,7 @@ class _Prompt:
         self.pool, self.layer, self.lender, self.scale = pool, layer, lender, scale
         self.length, self.geometry = step.spans[row].length, pool.geometry
         self.arrays = {name: step.arrays[name][row] for name in _TABLES if name in step.arrays}
-        self.is_encoded = any(name not in FLOAT_DTYPES for name in self.geometry.formats)
+        self.is_encoded = _is_encoded(pool)
         token_bytes = pool.heads * (self.geometry.head_dim + self.geometry.v_head_dim) * (6 if self.is_encoded else 2)
         self.span_tokens = max(SPAN_BYTES // token_bytes, 1)
 

@@ -128,6 +128,18 @@ def test_checkpoints_follow_a_copy_and_go_with_their_cache(family):
     assert [group.cache.pool.allocator.used for group in pools.groups] == [0] * len(pools.groups)
 
 
+@pytest.mark.parametrize("family", ["lfm2", "gemma2", "qwen3_5_text"])
+def test_a_saved_cache_still_rolls_back_to_its_prompt(family, tmp_path):
+    ask = Asker(family)
+    ask(text(500))
+    with torch.no_grad():
+        for part in tokens(1, 400, seed=9).split(100, 1):
+            ask.model(part, cache=ask.cache)
+    ask.cache.save(tmp_path / "cache")
+    ask.cache = PagedCache.load(tmp_path / "cache", ask.model)
+    assert ask(text(500, 1)) == 20
+
+
 def test_a_failed_call_leaves_the_checkpoints_as_they_were():
     ask = Asker("qwen3_next")
     ask.cache.prefill(ask.model, text(200))

@@ -128,6 +128,24 @@ def test_a_document_is_read_once_and_questioned_later(generate, tmp_path, family
     assert f"prompt: {6 if raw else 13} tokens" in err
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_system_message_a_document_and_a_question(generate, tmp_path, family):
+    model, document, saved = save_model(tmp_path / "model", family), tmp_path / "document.txt", tmp_path / "saved.kv"
+    document.write_text(DOCUMENT)
+    flags = "--system", "Be brief.", "--prompt-file", document, "--prompt", "Who?"
+    assert "--system" in generate(*flags, model=model, status=1)[1]  # this template has one message
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}Model:"
+    )
+    whole = "system: Be brief. user: " + DOCUMENT + "\n\n{} Model:"
+    assert generate(*flags, "--save-cache", saved, model=model)[0] == stock_answer(model, whole.format("Who?"))
+    out, err = generate("--prompt", "Why?", "--load-cache", saved, model=model)
+    assert out == stock_answer(model, whole.format("Why?")) and "prompt: 13 tokens" in err
+    other = generate("--system", "Be long.", "--prompt", "Why?", "--load-cache", saved, model=model, status=1)
+    assert "another start than this --system" in other[1]
+    assert "--raw" in generate(*flags, "--raw", model=model, status=1)[1]
+
+
 def test_an_answer_ends_at_the_models_last_position(generate):
     err = generate("--prompt", "x" * 695, "--raw")[1]
     assert "last position" in err and "decode: 5 tokens" in err

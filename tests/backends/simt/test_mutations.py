@@ -67,7 +67,9 @@ def test_a_removed_barrier_changes_the_chosen_keys(tmp_path):
             batch = sparse_batch(backend, [9000], selector="sketch")
             return chosen(batch, batch.seqs[0], batch.queries(1))
 
-    broken = mutant(gpu.PLAIN, tmp_path, "select/sift.cu", "select/sift.cu", "sync_threads();  // the span is counted", "")
+    broken = mutant(
+        gpu.PLAIN, tmp_path, "select/sift.cu", "select/sift.cu", "sync_threads();  // the span is counted", ""
+    )
     assert choice(dataclasses.replace(gpu.PLAIN, seed=5)) == choice(gpu.PLAIN) != choice(broken)
 
 
