@@ -17,6 +17,7 @@ from kvstore.errors import UnsupportedModelError
 
 CALL = "_call_impl"  # what calling a module runs, hooks and `forward` included
 POSITIONS, PREFILL, CANDIDATES = "_prepare_position_ids_for_generation", "_prefill", "_get_candidate_generator"
+DROPS_TOKENS = "_maybe_slice_kv_shared_inputs"  # of Gemma 4. Without its hook, such a model is refused.
 _OF_MODELS = (CALL, "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks")
 _OF_GENERATORS = (
     "generate", POSITIONS, PREFILL, CANDIDATES, "_supports_default_dynamic_cache", "_supports_logits_to_keep",

@@ -20,6 +20,8 @@ from kvstore.hf.model.rotary import ExactRotary, rotary_modules
 from kvstore.hf.prefix.cache import PrefixCache
 from kvstore.hf.step.attend import paged_attention
 from kvstore.hf.step.forward import PagedForward
+from kvstore.hf.step.indexer import PagedIndexer
+from kvstore.hf.step.sharing import TokenDropper
 from kvstore.hf.storage.store import Pools
 from kvstore.options import Streaming
 from kvstore.retrieval.settings import Sparse, stateful_field
@@ -113,7 +115,16 @@ def _install(model: Any, options: Options) -> None:
             compat.set_attention(config, IMPLEMENTATION)
         for module in filter(latent.is_latent, decoder.modules()):
             _override(installed, module, "expand_kv", latent.keep_latent)
+        for module in decoder.modules():
+            if hasattr(module, compat.DROPS_TOKENS):
+                _override(installed, module, compat.DROPS_TOKENS, TokenDropper(getattr(module, compat.DROPS_TOKENS)))
+            if hasattr(indexer := getattr(module, "indexer", None), "layer_idx"):
+                ours = PagedIndexer(indexer)
+                installed.indexers[ours.layer] = ours
+                _override(installed, indexer, "forward", ours)
         if options.streaming is not None:
+            if installed.indexers:
+                raise UnsupportedModelError("streaming would drop the tokens that this model's indexer chooses among")
             with trial(model):
                 _make_rotary_exact(installed, decoder)
         installed.layout = probe(model)
@@ -165,7 +176,9 @@ def _check_options(installed: Patch) -> None:
     options, layout = installed.options, installed.layout
     groups = Pools(installed).groups  # `KVCache` checks the rest
     if options.sparse is not None and not any(group.cache.sparse for group in groups):
-        raise ValueError("sparse has nothing to do: every layer of this model attends within a window")
+        raise ValueError(
+            "sparse has nothing to do: every layer of this model attends within a window, or by its indexer"
+        )
     if options.prefix_cache is not None:
         options.prefix_cache.check_serves(installed)
     if options.streaming is not None and layout.rope_limit and options.streaming.span > layout.rope_limit:

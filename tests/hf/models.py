@@ -107,6 +107,38 @@ DECODERS = {
         "moe_intermediate_size": 16,
     },
 }
+# With many heads, an indexer's scores are seldom zero, and so seldom tied.
+_INDEXED = {**DECODERS["deepseek_v3"], "index_topk": 6, "index_head_dim": 16, "index_n_heads": 24}
+INDEXERS = {
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": {**_INDEXED, "indexer_types": ["full", "shared"]},
+    "qwen4_text": {
+        **{name: value for name, value in DECODERS["qwen3_next"].items() if name not in _QWEN_EXPERTS},
+        "hc_lowrank": 8,
+        "indexer_n_heads": 24,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 4,
+    },
+    "minimax_m3_vl_text": {
+        **_GROUPED,
+        **_EXPERTS,
+        "dense_intermediate_size": 48,
+        "shared_intermediate_size": 16,
+        "rotary_dim": 8,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 1,  # larger ones count padding in the stock model
+        "index_topk_blocks": 6,
+        "layer_types": ["minimax_m3_sparse", "full_attention"],
+    },
+}
+DECODERS |= INDEXERS
+DECODERS["gemma4_text"] = {
+    **{name: value for name, value in DECODERS["gemma3n_text"].items() if not name.startswith(("laurel", "al", "ac"))},
+    "global_head_dim": 32,
+}
 HYBRIDS = ["lfm2", "qwen3_next", "jamba", "falcon_h1"]
 _ALTERNATING = {"layer_types": ["linear_attention", "full_attention"]}
 # Their recurrent layers are of the kinds above, so they are not run in every mode.
@@ -143,7 +175,7 @@ LATER_HYBRIDS = {
         "linear_num_heads": 2,
     },
 }
-_FIRST_NORMS = ("input_layernorm", "ln_1", "operator_norm", "layers.0.norm")
+_FIRST_NORMS = ("input_layernorm", "ln_1", "operator_norm", "layers.0.norm", "attn_hyper_connection")
 SEQ2SEQ = ["t5", "whisper"]
 
 

@@ -11,6 +11,7 @@ from tests.hf.models import (
     DECODERS,
     HYBRIDS,
     IMAGE_TOKEN,
+    INDEXERS,
     SEQ2SEQ,
     assert_close,
     assert_same_run,
@@ -108,7 +109,7 @@ def test_deep_copies_of_a_prefilled_cache_answer_different_questions(family):
 @decoders
 def test_conversion_from_and_to_the_stock_cache_continues_alike(family):
     reference, model = twins(family)
-    inputs = left_padded([20, 14])
+    inputs = left_padded([20, 20 if family in INDEXERS else 14])
     expected = run(reference, **inputs)
     head = {name: value[:, :-3] for name, value in inputs.items()}
     converted = PagedCache.from_dynamic(run(reference, **head, max_new_tokens=1).cache, model)

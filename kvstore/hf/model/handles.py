@@ -21,8 +21,9 @@ class Handle:
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
+        """Under an indexer it shows no slots. The model then builds an empty mask, where attention needs none."""
         spec = self.layer.spec
-        return self.rows, spec.kv_heads, self.layer.slots(), spec.stock_dims[self.is_value]
+        return self.rows, spec.kv_heads, 0 if spec.indexed else self.layer.slots(), spec.stock_dims[self.is_value]
 
     @property
     def device(self) -> torch.device:
@@ -68,6 +69,11 @@ def handles_of(key: Any, value: Any) -> tuple[Handle, Handle]:
 def sink_logits_of(kwargs: dict[str, Any]) -> torch.Tensor | None:
     """The per-head logits that models pass under either of two names."""
     return kwargs.get("s_aux", kwargs.get("sinks"))
+
+
+def chosen_keys_of(kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """The same for what a model's indexer has chosen."""
+    return kwargs.get("indices", kwargs.get("block_indices"))
 
 
 _ASSIGNING = re.compile(r"__(setitem|set|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor))__|[^_].*_|_foreach.*_")

@@ -36,6 +36,18 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Index:
+    """An indexer has one key for each `group` of tokens, which is stored with the group's last token.
+
+    The others store what it is made from, so that a sequence can be cut anywhere.
+    """
+
+    group: int
+    key_dim: int
+    source_dim: int
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """Layers with equal specs share one `KVCache`."""
 
@@ -46,6 +58,8 @@ class LayerSpec:
     rule: Rule | None  # None for cross-attention
     device: torch.device
     dtype: torch.dtype
+    indexed: bool = False  # the model's own indexer chooses the keys that a query reads
+    index: "Index | None" = None  # set where this holds an indexer's keys, and not attention's
 
     @property
     def stock_dims(self) -> tuple[int, int]:
@@ -56,6 +70,11 @@ class LayerSpec:
 def cross_key(index: int) -> int:
     """The key of a layer's cross-attention in `Layout.layers`; its self-attention's key is `index` itself."""
     return -1 - index
+
+
+def index_key(index: int) -> int:
+    """The key of a layer's indexer in `Layout.layers`."""
+    return 2**16 + index
 
 
 @dataclass
@@ -90,6 +109,7 @@ class Patch:
     layout: Layout
     configs: list[tuple[Any, str | None]]  # each with the attention implementation it had before
     overrides: list[tuple[Any, str, Any, Any]] = field(default_factory=list)  # module, name, before, ours
+    indexers: dict[int, Any] = field(default_factory=dict)  # by layer
     active: bool = True
     runtime: Runtime = field(default_factory=Runtime)
 

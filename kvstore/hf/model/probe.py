@@ -11,10 +11,11 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache, LinearAttentionLayer
 from transformers.modeling_outputs import BaseModelOutput
 
+from kvstore.blocks.geometry import BLOCK_SIZES
 from kvstore.errors import UnsupportedModelError
 from kvstore.hf.model import latent
-from kvstore.hf.model.handles import Handle, sink_logits_of
-from kvstore.hf.model.layout import LayerSpec, Layout, Patch, cross_key
+from kvstore.hf.model.handles import Handle, chosen_keys_of, sink_logits_of
+from kvstore.hf.model.layout import Index, LayerSpec, Layout, Patch, cross_key, index_key
 from kvstore.hf.model.masks import CAUSAL, Rule
 from kvstore.hf.model.rotary import ExactRotary, find_rotation, rope_limit, rotary_modules
 
@@ -27,7 +28,9 @@ _KNOWN_LAYERS = (
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
     cache_utils.DummyLayer,
+    getattr(cache_utils, "DynamicCompressedLayer", None),
 )
+_REASONS = {"DynamicSlidingWindowCompressedLayer": "it attends to compressed groups of tokens beside the tokens"}
 
 
 @dataclass
@@ -37,6 +40,7 @@ class SeenLayer:
     cross: bool
     states: tuple[torch.Tensor, torch.Tensor]
     spec: LayerSpec
+    choices: list[torch.Tensor]
     query: torch.Tensor | None = None  # [1, heads, dim] for the last token, once attention has run
 
     def slots(self) -> int:
@@ -44,8 +48,14 @@ class SeenLayer:
 
     def attend(self, module: Any, query: Any, attention_mask: Any, kwargs: dict[str, Any]) -> Any:
         """Note what one attention call asks for, and answer it with the model's own eager code."""
+        if (chosen := chosen_keys_of(kwargs)) is not None:
+            if not any(chosen is own for own in self.choices):
+                raise UnsupportedModelError(
+                    f"{type(module).__name__} attends to keys that are not its indexer's choice"
+                )
+            self.spec, attention_mask = replace(self.spec, indexed=True), CAUSAL
         for name, argument in kwargs.items():
-            if isinstance(argument, torch.Tensor) and name not in _KNOWN_TENSORS:
+            if isinstance(argument, torch.Tensor) and name not in _KNOWN_TENSORS and argument is not chosen:
                 raise UnsupportedModelError(f"{type(module).__name__} passes `{name}` to its attention")
         if attention_mask is None and not self.cross:
             raise UnsupportedModelError(f"{type(module).__name__} attends without a causal mask")
@@ -71,9 +81,25 @@ class RecordingCache(DynamicCache):
     def __init__(self, config: Any, seen: dict[int, SeenLayer], cross: bool = False) -> None:
         super().__init__(config=config)
         self.seen, self.cross = seen, cross
+        self.indexes: dict[int, LayerSpec] = {}
+        self.in_indexer = False
+        self.choices: list[torch.Tensor] = []  # that the indexers have made
         for layer in self.layers:
             if type(layer) not in _KNOWN_LAYERS:
-                raise UnsupportedModelError(f"its cache has layers of type {type(layer).__name__}")
+                name = type(layer).__name__
+                raise UnsupportedModelError(_REASONS.get(name, f"its cache has layers of type {name}"))
+
+    def update_compressed_states(
+        self, states: Any, layer_idx: int, mask: Any, length: int, group_size: int = 1, *args: Any, **kwargs: Any
+    ) -> Any:
+        if index_key(layer_idx) in self.indexes or args or not self.in_indexer or states.ndim != 3:
+            raise UnsupportedModelError("it caches compressed states other than the keys of one indexer for a layer")
+        if BLOCK_SIZES[0] % group_size:
+            raise UnsupportedModelError(f"its indexer's groups of {group_size} tokens do not fit the cache's blocks")
+        index = Index(group_size, states.shape[2], kwargs["tail"].shape[2] if group_size > 1 else 0)
+        sizes = 1, max(index.key_dim, index.source_dim), 1
+        self.indexes[index_key(layer_idx)] = LayerSpec(*sizes, True, CAUSAL, states.device, states.dtype, index=index)
+        return super().update_compressed_states(states, layer_idx, mask, length, group_size, **kwargs)
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         key = cross_key(layer_idx) if self.cross else layer_idx
@@ -84,7 +110,7 @@ class RecordingCache(DynamicCache):
         super().update(key_states, value_states, layer_idx, *args, **kwargs)
         _, heads, _, head_dim = key_states.shape
         spec = LayerSpec(heads, head_dim, value_states.shape[3], False, None, key_states.device, value_states.dtype)
-        layer = self.seen[key] = SeenLayer(self.cross, (key_states, value_states), spec)
+        layer = self.seen[key] = SeenLayer(self.cross, (key_states, value_states), spec, self.choices)
         return Handle(layer, False, len(key_states)), Handle(layer, True, len(key_states))
 
 
@@ -152,6 +178,8 @@ def _watch(model: Any, **inputs: Any) -> RecordingCache:
         raise UnsupportedModelError("it keeps no keys and values in its cache")
     if any(layer.query is None for layer in seen.values()):
         raise UnsupportedModelError("it bypasses transformers' attention interface")
+    if own.choices and not any(layer.spec.indexed for layer in seen.values()):
+        raise UnsupportedModelError("its indexer's choice reaches attention only as a mask")
     return own
 
 
@@ -170,7 +198,7 @@ def current_layout(patch: Patch) -> Layout:
 
 def _observe_layout(model: Any) -> Layout:
     cache = _watch(model, **sample_inputs(model, 3))
-    specs = {key: layer.spec for key, layer in cache.seen.items()}
+    specs = {key: layer.spec for key, layer in cache.seen.items()} | cache.indexes
     devices = [layer.device or model.device for layer in cache.layers if isinstance(layer, LinearAttentionLayer)]
     layout = Layout(specs, (model.dtype, model.device), rope_limit(model.config.get_text_config(decoder=True)), devices)
     layout.scan_forgets = any(hasattr(module, "use_mambapy") for module in model.modules())
@@ -181,7 +209,7 @@ def _observe_layout(model: Any) -> Layout:
             _watch(model, **sample_inputs(model, 1), position_ids=torch.tensor([[position]], device=model.device))
             for position in (0, _FAR_POSITION)
         )
-        for key in specs:
+        for key in cache.seen:
             queries: Any = near.seen[key].query, far.seen[key].query
             layout.rotations[key] = find_rotation(rotaries, queries[0], queries[1], _FAR_POSITION)
     return layout

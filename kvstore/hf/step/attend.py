@@ -8,7 +8,7 @@ from kvstore.blocks import prompts
 from kvstore.blocks.step import Step
 from kvstore.errors import LONGEST_SEQUENCE, UnsupportedModelError
 from kvstore.hf.model import latent
-from kvstore.hf.model.handles import handles_of, sink_logits_of
+from kvstore.hf.model.handles import chosen_keys_of, handles_of, sink_logits_of
 from kvstore.hf.model.masks import Rule
 from kvstore.hf.model.probe import SeenLayer
 from kvstore.hf.reuse.digests import mark_lookahead
@@ -39,12 +39,17 @@ def paged_attention(
         if attention_mask is not spec.rule and vars(attention_mask) != vars(spec.rule):
             raise UnsupportedModelError("the model's attention window has changed since it was patched: patch again")
         attention_mask = None
+    if (chosen := chosen_keys_of(kwargs)) is not None:
+        if attention_mask is not None and attention_mask.shape[-1]:
+            raise UnsupportedModelError(f"{type(module).__name__} lays another mask over its indexer's choice")
+        chosen, attention_mask = chosen if chosen.ndim == 4 else chosen[:, None], None
     scale = kwargs.get("scaling") or query.shape[3] ** -0.5
     if spec.latent:
         query, value_map = latent.absorb(module, query)
         if k is not None:
             k, v = torch.cat((k, v), dim=-1), None
-    extras = attention_mask, kwargs.get("position_bias"), sink_logits_of(kwargs), scale, kwargs.get("softcap") or None
+    bias, softcap = kwargs.get("position_bias"), kwargs.get("softcap") or None
+    extras = attention_mask, bias, sink_logits_of(kwargs), chosen, scale, softcap
     if not batch.in_pass:
         raise UnsupportedModelError("a layer used the paged cache outside a forward pass of the patched model")
     if torch.compiler.is_compiling() and batch.traced_slots is None:
@@ -64,6 +69,7 @@ def _attend_op(
     mask: Tensor | None,
     bias: Tensor | None,
     sink_logits: Tensor | None,
+    chosen: Tensor | None,
     scale: float,
     softcap: float | None,
     model_id: int,
@@ -71,7 +77,7 @@ def _attend_op(
     v_head_dim: int,
 ) -> Tensor:
     plan: Any = RUNNING[model_id]
-    return attend(plan, key, query, k, v, mask, bias, sink_logits, scale, softcap).contiguous()
+    return attend(plan, key, query, k, v, mask, bias, sink_logits, chosen, scale, softcap).contiguous()
 
 
 @_attend_op.register_fake
@@ -91,18 +97,20 @@ def attend(
     mask: Tensor | None,
     bias: Tensor | None,
     sink_logits: Tensor | None,
+    chosen: Tensor | None,
     scale: float,
     softcap: float | None,
 ) -> Tensor:
     """Store `k` and `v` if given, and attend. All are [batch, heads, slots, dim]; `mask` overrules the layer's rule."""
     is_plain = mask is None and bias is None and sink_logits is None and softcap is None and key in plan.plain
-    if is_plain and k is not None and query.shape[2] == 1:
+    if is_plain and chosen is None and k is not None and query.shape[2] == 1:
         pool, layer, step = plan.plain[key]
         return pool.decode(layer, step, query, k, v, scale)
     index, layer = plan.pools.places[key]
     group, sparse = plan.pools.groups[index], plan.sparse[index]
     pool, (batch, heads, slots, _) = group.cache.pool, query.shape
-    if not plan.static and batch * slots != plan.slot_count:
+    has_fewer = not plan.static and batch * slots != plan.slot_count
+    if has_fewer and (k is not None or not plan.may_drop_queries):
         raise UnsupportedModelError(f"attention got {batch * slots} tokens for {plan.slot_count} inputs")
     crosses = query.device != pool.device  # under offload, or for keys that a layer on another device shares
     if k is not None and group.spec.rule is None:
@@ -113,8 +121,8 @@ def attend(
     if plan.is_empty:
         return query.new_zeros(batch, slots, heads, group.spec.v_head_dim)
 
-    step, q = plan.steps[index], plan.pack(query)
-    options: dict[str, Any] = {"scale": scale}
+    step, q = plan.last_queries(index, slots) if has_fewer else plan.steps[index], plan.pack(query)
+    options: dict[str, Any] = {"scale": scale} if chosen is None else {"scale": scale, "visible": plan.pack(chosen)}
     if mask is not None or bias is not None or group.spec.rule is None or "shown" in plan.tensors:
         options |= _visibility(plan, index, mask, bias, batch, slots)
     if softcap is not None:

@@ -227,6 +227,19 @@ class Plan:
             [np.arange(stop - count, stop) for stop, count in zip(self.lengths, self.counts, strict=True)]
         )
 
+    @property
+    def may_drop_queries(self) -> bool:
+        """Whether a layer that stores nothing may attend for each row's last slots alone: no query has its own option."""
+        options, by_token = self.options, any(step.query_first_keys is not None for step in self.steps.values())
+        has_options = options.sparse or options.streaming or options.on_attend or not self.follows_rule
+        return not (has_options or by_token or self.batch.packed or {"real", "shown"} & self.tensors.keys())
+
+    def last_queries(self, index: int, count: int) -> Step:
+        if ("last", index, count) not in self.notes:
+            seqs = [row.seqs[index] for row in self.rows]
+            self.notes["last", index, count] = self.caches[index].view(seqs, [count] * len(seqs))
+        return self.notes["last", index, count]
+
     def pack(self, states: torch.Tensor) -> torch.Tensor:
         """[batch, heads, slots, dim] -> [tokens, heads, dim]"""
         flat = states.squeeze(2) if states.shape[2] == 1 else states.transpose(1, 2).flatten(0, 1)

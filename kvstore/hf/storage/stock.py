@@ -6,14 +6,16 @@ import torch
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache, LinearAttentionLayer
 
 from kvstore.cache import KVCache
-from kvstore.hf.model.layout import Patch, cross_key
+from kvstore.hf.model.layout import Patch, cross_key, index_key
 from kvstore.hf.reuse.digests import COPIED
 from kvstore.hf.storage.batch import Batch
+from kvstore.hf.storage.index import RowIndex, token_rows
 from kvstore.hf.storage.layers import PagedLayer
 from kvstore.hf.storage.store import UNKNOWN, Group, Row
 from kvstore.hf.storage.undo import copy_states
 
 _COPY_TOKENS = 4096  # at a time, so that a window's pool never has to hold the whole past
+_STREAM = "indexer"  # the name of its states in a stock layer
 _RECORDING = ("recurrent_states_to_keep", "recurrent_states_history")
 
 
@@ -42,12 +44,15 @@ def fill(patch: Patch, batch: Batch, layers: list[Any], source: Any) -> None:
         return
     store, places = batch.store, batch.store.pools.places
     has_cross = any(key < 0 for key in filled)
-    if set(filled) != {key for key in places if key >= 0 or has_cross}:
-        raise ValueError(f"dynamic_cache has {len(filled)} attention layers, but the model has {len(places)}")
+    attending = [key for key in places if not store.pools.layout.layers[key].index]
+    if set(filled) != {key for key in attending if key >= 0 or has_cross}:
+        raise ValueError(f"dynamic_cache has {len(filled)} attention layers, but the model has {len(attending)}")
     rows = [store.new_row() for _ in range(next(iter(filled.values())).keys.shape[0])]
     for index, group in enumerate(store.groups):
         if group.keys[0] in filled:
             _fill_group(group, store.caches[index], index, rows, [filled[key] for key in group.keys])
+        elif group.spec.index:
+            _fill_index(group, store.caches[index], index, rows, [filled[key - index_key(0)] for key in group.keys])
     identity = patch.identity(rows[0].length)  # a stock cache records none, so it is taken to be the present one
     for row in rows:
         row.record(0, [UNKNOWN] * row.length, [COPIED] * row.length)
@@ -80,6 +85,30 @@ def _fill_group(group: Group, cache: KVCache, index: int, rows: list[Row], stock
             row.length, row.floor = length, max(row.floor, length if missing else 0)
 
 
+def _fill_index(group: Group, cache: KVCache, index: int, rows: list[Row], stock: list[Any]) -> None:
+    """A stock cache has lost the sources of its finished groups, so the rows cannot be cut within those."""
+    assert group.spec.index is not None
+    length, source_dim = rows[0].length, group.spec.index.source_dim
+    whole, part = divmod(length, group.spec.index.group)
+    for number, row in enumerate(rows):
+        step, row.floor = cache.extend([row.seqs[index]], [length]), max(row.floor, length - part if source_dim else 0)
+        for layer, own in enumerate(stock):
+            keys = own.compressed_states[_STREAM][number, :whole].detach()
+            sources = keys.new_zeros(length, source_dim)
+            if part:
+                sources[-part:] = own.compression_tails[_STREAM][number, :part].detach()
+            cache.update(layer, step, token_rows(group.spec, 0, sources, keys)[:, None].to(group.spec.device))
+
+
+def _export_index(own: PagedLayer, stock: Any) -> None:
+    if any(row.length < own.batch.slots for row in own.batch.rows):
+        raise ValueError("the keys of an indexer have no stock form in a cache with padding")
+    indexes = [RowIndex(row, index_key(own.key), row.length) for row in own.batch.rows]
+    stock.compressed_states[_STREAM] = torch.cat([index.held_keys() for index in indexes])
+    if tails := [index.tail for index in indexes if index.tail is not None]:
+        stock.compression_tails[_STREAM] = torch.cat(tails)
+
+
 def export(layers: list[Any], config: Any) -> DynamicCache:
     """Return a stock cache that holds what `layers` do."""
     cache = DynamicCache(config=config)
@@ -87,6 +116,8 @@ def export(layers: list[Any], config: Any) -> DynamicCache:
     for own, stock in zip(layers, cache.layers, strict=True):
         if isinstance(own, PagedLayer) and own.get_seq_length():
             stock.update(*own.read())
+            if index_key(own.key) in own.batch.store.pools.places:
+                _export_index(own, stock)
             if own.is_sliding:
                 stock.cumulative_length = own.get_seq_length()
         if isinstance(own, LinearAttentionLayer):

@@ -44,8 +44,9 @@ class Group:
 
 
 def _formats(spec: LayerSpec, options: Options) -> tuple[str, str]:
+    """An indexer's keys are never rounded, so that it chooses as in the stock model."""
     auto = isinstance(options.kv_dtype, str) and options.kv_dtype.lower() == "auto"
-    return parse_kv_dtype(spec.dtype if auto else options.kv_dtype)
+    return parse_kv_dtype(spec.dtype if auto or spec.index else options.kv_dtype)
 
 
 def _exact_tokens(spec: LayerSpec, options: Options) -> int:
@@ -54,7 +55,7 @@ def _exact_tokens(spec: LayerSpec, options: Options) -> int:
         count = DEFAULT_EXACT_TOKENS if min(FORMAT_BITS[name] for name in _formats(spec, options)) < 8 else 0
     else:
         count = checked_int("exact_tokens", options.exact_tokens, 0)
-    return count if spec.rule else 0
+    return count if spec.rule and not spec.index else 0
 
 
 class Pools:
@@ -105,6 +106,7 @@ class Pools:
             window = streaming.window
         else:
             streaming = None
+        retrieves = spec.rule and window is None and not (spec.indexed or spec.index)
         cache = KVCache(
             len(keys),
             spec.kv_heads,
@@ -116,7 +118,7 @@ class Pools:
             device=spec.device,
             window=window,
             sink_tokens=streaming.sink_tokens if streaming else 0,
-            sparse=self.sparse_for(keys[0], options.sparse) if spec.rule and window is None else None,
+            sparse=self.sparse_for(keys[0], options.sparse) if retrieves else None,
             offload=options.offload,
             exact_tokens=_exact_tokens(spec, options),
         )
