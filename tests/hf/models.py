@@ -131,6 +131,7 @@ INDEXERS = {
         "index_head_dim": 16,
         "index_block_size": 1,  # larger ones count padding in the stock model
         "index_topk_blocks": 6,
+        "pad_token_id": None,  # its embedding of zeros would tie all scores
         "layer_types": ["minimax_m3_sparse", "full_attention"],
     },
 }

@@ -172,7 +172,7 @@ def test_unpatch_undoes_it_even_beneath_a_later_hook():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 @torch.no_grad()
 def test_a_copy_uses_its_own_weights_and_is_unpatched_alone(duplicate):
-    model = patched("llama").bfloat16()
+    model = kvstore.patch(build("llama")).bfloat16()  # a shared model may have hooks that cannot be pickled
     twin = duplicate(model)
     projection(twin).weight.zero_()
     assert [bool(projection(each)(inputs_of_projection()).any()) for each in (model, twin)] == [True, False]
@@ -183,7 +183,7 @@ def test_a_copy_uses_its_own_weights_and_is_unpatched_alone(duplicate):
 def test_a_model_that_was_pickled_without_the_route_can_be_patched_again(monkeypatch):
     with monkeypatch.context() as before:
         before.setattr(linears, "SLOW_DTYPES", set())
-        data = pickle.dumps(patched("llama").bfloat16())
+        data = pickle.dumps(kvstore.patch(build("llama")).bfloat16())
     assert routed(kvstore.patch(pickle.loads(data)), tokens(1, MANY)) == LLAMA_LAYERS
 
 

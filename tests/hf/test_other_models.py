@@ -20,17 +20,18 @@ ACCEPTED = """
     minimax_m3_vl_text ministral3 moshi nanochat nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt param2moe pegasus
     persimmon phi plbart qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe roberta roberta-prelayernorm
     roc_bert sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm starcoder2 vaultgemma whisper xlm-roberta
-    xlm-roberta-xl
+    xlm-roberta-xl axk2 hy_v4 qwen4 qwen4_moe qwen4_moe_text
 """
 REFUSED = """
-    axk2 big_bird bloom cpmant deepseek_v32 deepseek_v4 diffllama doge falcon_mamba glm_moe_dsa gpt_neox_japanese
-    hy_v4 jetmoe mamba megatron-bert minimax mllama modernbert-decoder mpt mvp openai-gpt prophetnet qwen4 qwen4_moe
-    qwen4_moe_text qwen4_text recurrent_gemma rembert roformer trocr xglm xlnet
+    big_bird bloom cpmant deepseek_v4 diffllama doge falcon_mamba gpt_neox_japanese jetmoe mamba megatron-bert
+    minimax mllama modernbert-decoder mpt mvp openai-gpt prophetnet recurrent_gemma rembert roformer trocr xglm xlnet
 """
 MOST_PARAMETERS = 30_000_000
 SMALL = {
     VOCABULARY: ["vocab_size", "vocab_size_per_layer_input"],
     WINDOW: ["sliding_window", "attention_chunk_size"],
+    24: ["index_n_heads", "indexer_n_heads"],  # so that an indexer's scores are seldom tied at zero
+    12: ["index_topk", "indexer_budget"],
     64: ["hidden_size", "n_embd", "d_model", "mamba_d_ssm"],
     48: ["intermediate_size", "ffn_dim", "decoder_ffn_dim", "moe_intermediate_size", "ffn_hidden_size", "n_inner"],
     16: ["head_dim", "kv_lora_rank", "q_lora_rank", "shared_expert_intermediate_size", "v_head_dim", "mamba_d_state"],

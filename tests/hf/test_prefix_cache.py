@@ -306,7 +306,7 @@ def test_it_keeps_no_model_alive_and_follows_a_copy_of_one():
     served(text(50))
     run(copy.deepcopy(served.model), text(50))
     assert served.prefixes.stats().missed_tokens == 100
-    run(pickle.loads(pickle.dumps(patched("llama", prefix_cache=served.prefixes))), text(50))
+    run(pickle.loads(pickle.dumps(kvstore.patch(build("llama"), prefix_cache=served.prefixes))), text(50))
     assert served.prefixes.stats().missed_tokens == 100
     prefixes, model = served.prefixes, weakref.ref(served.model)
     del served

@@ -10,7 +10,7 @@ import torch
 from kvstore.hf import PagedCache
 from kvstore.hf.model import linears
 from kvstore.hf.model.layout import patch_of
-from tests.hf.models import assert_same_run, count_tokens, run
+from tests.hf.models import assert_same_run, count_tokens, prompt_tokens, run
 from tests.hf.released import CASES, fill, model_for, prompt
 
 SAVED = Path(__file__).parents[1] / "saved"
@@ -23,7 +23,8 @@ def test_a_released_file_goes_on_as_a_new_cache_does(name):
     assert (loaded.token_ids, loaded.prompt_length, loaded.stats()) == (made.token_ids, 40, made.stats())
     counts, options = count_tokens(model), CASES[name][1]
     found = run(model, **prompt(), cache=loaded)
-    assert counts[0] == 2 * (45 if "sparse" in options else 5)  # retrieval observes a prompt's last queries anew
+    # Retrieval observes a prompt's last queries anew.
+    assert prompt_tokens(counts, rows=2) == 2 * (45 if "sparse" in options else 5)
     expected = run(model, **prompt(), cache=made)
     if "kv_dtype" in options:  # another CPU may round a key to the neighbouring step
         torch.testing.assert_close(found.logits[0], expected.logits[0], atol=0.01, rtol=0)

@@ -204,7 +204,7 @@ def test_a_document_is_reused_whatever_the_padding(family, fed):
     assert prompt_tokens(counts, rows=3) == fed
     counts.clear()  # and back from padded rows to one without padding
     assert_same_run(run(model, asked(9), cache=cache), run(stock(family), asked(9)))
-    assert prompt_tokens(counts) == (75 - 66 if family == "lfm2" else 5)  # its checkpoint is 8 before 74
+    assert prompt_tokens(counts) == (75 - 68 if family == "lfm2" else 5)  # a checkpoint at slot 70, after 2 of padding
 
 
 def test_padding_between_tokens_counts_only_for_a_window():
