@@ -6,10 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch  # noqa: F401 (the extension needs its libraries loaded)
 
+from . import flash_attn_3
 from .blocks.step import Step
 from .cache import KVCache
 from .errors import CacheFullError, CorruptFileError, UnsupportedModelError
-from .flash import flash_attn_varlen_func, flash_attn_with_kvcache
+from .flash.version2 import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+)
 from .native.backends import info
 from .native.merge import merge_states
 from .options import RelativeBias, RelativeKV, Rope, Streaming, alibi_slopes
@@ -35,7 +44,13 @@ __all__ = [
     "Streaming",
     "UnsupportedModelError",
     "alibi_slopes",
+    "flash_attn_3",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "info",
     "merge_states",

@@ -1,5 +1,5 @@
-"""Drop-ins for flash-attn's inference functions."""
+"""Drop-ins for flash-attn's inference functions. Those of version 3 are in `kvstore.flash_attn_3`."""
 
-from .functions import flash_attn_varlen_func, flash_attn_with_kvcache
+from .version2 import flash_attn_varlen_func, flash_attn_with_kvcache
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]

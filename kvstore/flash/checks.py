@@ -4,6 +4,8 @@ The operators check their own arguments, but an append is three operator calls. 
 has to be refused before the first one writes, and under flash-attn's names.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -42,7 +44,7 @@ def ints(name: str, x: Tensor, q: Tensor, **sizes: int | None) -> torch.Size:
     return _shape(name, x, q, (torch.int32,), sizes)
 
 
-def caches(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str, **leading: None) -> None:
+def caches(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str, **leading: int | None) -> None:
     *rows, kv_heads, dim = floats(k_name, k, q, **leading, kv_heads=None, dim=q.shape[-1])
     v_dim = floats(v_name, v, q, **dict(zip(leading, rows, strict=True)), kv_heads=kv_heads, dim=None)[-1]
     if kv_heads == 0 or q.shape[-2] == 0 or q.shape[-2] % kv_heads != 0:
@@ -52,11 +54,14 @@ def caches(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str, **leading:
             raise ArgumentError(f"{name} has head size {size}, but it must be from 1 to {LARGEST_HEAD_DIM}")
 
 
-def new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor) -> int:
-    """Return how many tokens each sequence gains."""
-    count = floats("k", k, q, batch=len(q), tokens=None, kv_heads=k_cache.shape[2], dim=k_cache.shape[3])[1]
-    floats("v", v, q, batch=len(q), tokens=count, kv_heads=v_cache.shape[2], dim=v_cache.shape[3])
-    return count
+def new_tokens(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None, lengths: Any, **leading: int | None
+) -> tuple[Tensor, Tensor]:
+    if k is None or v is None or lengths is None:
+        raise ArgumentError("k, v and cache_seqlens must all be given to append tokens")
+    *rows, _, _ = floats("k", k, q, **leading, kv_heads=k_cache.shape[2], dim=k_cache.shape[3])
+    floats("v", v, q, **dict(zip(leading, rows, strict=True)), kv_heads=v_cache.shape[2], dim=v_cache.shape[3])
+    return k, v
 
 
 def rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -96,3 +101,11 @@ def bounded(name: str, values: Tensor, most: Tensor | int, lengths: Tensor) -> T
         limit = int(most[row]) if isinstance(most, Tensor) else most
         raise ArgumentError(f"{name} is {int(values[row])} for sequence {row}, but must be from 0 to {limit}")
     return lengths
+
+
+def token_starts(name: str, starts: Tensor, tokens: int) -> None:
+    """On the host, before an append. Elsewhere attention refuses them after it."""
+    if starts.device.type == "cpu" and not torch.compiler.is_compiling():
+        values = starts.tolist()
+        if values[:1] != [0] or values != sorted(values) or values[-1] > tokens:
+            raise ArgumentError(f"{name} must rise from 0 to at most the {tokens} tokens")
