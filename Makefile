@@ -16,7 +16,7 @@ TIDY_FLAGS = -xc++ -std=c++20 -Itests/backends/simt -Icsrc -DTORCH_TARGET_VERSIO
 INCLUDES = $(shell $(RUN) -c "import sysconfig as s, pybind11 as p; \
   print(s.get_path('include'), p.get_include(), s.get_path('platlib') + '/torch/include')")
 
-.PHONY: demo test test-full lint bench build
+.PHONY: demo test test-full lint bench build wheel
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-hf
@@ -42,6 +42,12 @@ bench: $(VENV)/.extra-bench $(VENV)/.ggml
 	$(RUN) -m benchmarks $(ARGS)
 
 build: $(VENV)/.built
+
+# For the CPU, this Python, and any Linux whose glibc is no older than this one's. torch's library stays torch's.
+wheel: $(VENV)/.extra-wheel
+	rm -rf build/wheel
+	KVSTORE_CUDA=0 $(RUN) -m build --no-isolation --outdir build/wheel
+	$(RUN) -m auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist build/wheel/*.whl
 
 $(VENV)/.build-tools:
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)

@@ -1,15 +1,16 @@
-"""Builds kvstore._C, and kvstore._cuda where there are nvcc and a CUDA torch (KVSTORE_CUDA=0|1 overrides).
+"""Builds kvstore._C, and kvstore._cuda where that is possible (KVSTORE_CUDA=0|1 overrides).
 
 Every C++ file gets the same flags: each CPU variant names its own instruction set.
 """
 
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pybind11
 import torch
-from setuptools import setup
+from setuptools import Extension, setup
 from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CppExtension, CUDAExtension
 
 SOURCE = Path("csrc")
@@ -18,7 +19,6 @@ CXX_FLAGS = [
     "-std=c++20",
     "-O3",
     "-g0",
-    "-fopenmp",
     "-fvisibility=hidden",
     "-ffp-contract=off",  # stored values must not depend on the CPU; kernels ask for each fused multiply-add
     "-fno-trapping-math",  # these two let the codecs vectorize, and change no result
@@ -26,6 +26,7 @@ CXX_FLAGS = [
     "-fno-wrapv",  # Python's own flags turn it on, which slows every loop over an int
     "-Wno-maybe-uninitialized",  # with these two, GCC 12 reports its own AVX-512 header
     "-Wno-uninitialized",
+    "-Wno-unknown-warning-option",  # clang does not have the first
     TORCH_ABI,
 ]
 NVCC_FLAGS = [
@@ -48,7 +49,6 @@ def cpu_extension() -> CppExtension:
         depends=files("core/**/*.h", "cpu/**/*.h", "ops/*.h", "bindings/*.h"),
         include_dirs=[str(SOURCE.resolve()), pybind11.get_include()],
         extra_compile_args=CXX_FLAGS,
-        extra_link_args=["-fopenmp"],
     )
     extension.libraries = ["torch_cpu"]  # holds the stable ABI; the other libraries change between versions
     return extension
@@ -63,23 +63,21 @@ def architectures() -> list[str]:
     return [name for name in asked if not re.match(r"[1-7]\.|Kepler|Maxwell|Pascal|Volta|Turing", name)]
 
 
-def wants_cuda() -> bool:
-    asked = os.environ.get("KVSTORE_CUDA", "")
-    if asked not in ("", "0", "1"):
-        raise SystemExit(f"KVSTORE_CUDA is {asked!r}, but must be 0 or 1")
-    if asked == "0":
-        return False
+def cuda_obstacle() -> str | None:
     if torch.version.cuda is None:
-        obstacle = f"torch {torch.__version__} has no CUDA support"
-    elif CUDA_HOME is None or not Path(CUDA_HOME, "bin", "nvcc").exists():
-        obstacle = "nvcc is neither on the PATH nor under CUDA_HOME"
-    elif not architectures():
-        obstacle = "TORCH_CUDA_ARCH_LIST has no compute capability of 8.0 or higher"
-    else:
-        return True
-    if asked == "1":
-        raise SystemExit(f"KVSTORE_CUDA is 1, but {obstacle}")
-    return False
+        return f"torch {torch.__version__} has no CUDA support"
+    if CUDA_HOME is None or not (nvcc := Path(CUDA_HOME, "bin", "nvcc")).exists():
+        return "nvcc is neither on the PATH nor under CUDA_HOME"
+    release = re.search(
+        r"release ((\d+)\.\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    )
+    if release is None or release[2] != torch.version.cuda.partition(".")[0]:
+        found = f"is of CUDA {release[1]}" if release else "does not run"
+        return f"{nvcc} {found}, and torch {torch.__version__} needs CUDA {torch.version.cuda}"
+    try:
+        return None if architectures() else "TORCH_CUDA_ARCH_LIST has no compute capability of 8.0 or higher"
+    except RuntimeError as error:  # the driver is too old for this torch, say
+        return f"torch {torch.__version__} cannot use the GPU: {error}"
 
 
 def cuda_extension() -> CUDAExtension:
@@ -97,8 +95,37 @@ def cuda_extension() -> CUDAExtension:
     return extension
 
 
+def plan() -> tuple[list[Extension], type[BuildExtension]]:
+    """The libraries, and the command that builds them. Unless CUDA is demanded, no fault of its fails the build."""
+    asked = os.environ.get("KVSTORE_CUDA", "")
+    if asked not in ("", "0", "1"):
+        raise SystemExit(f"KVSTORE_CUDA is {asked!r}, but must be 0 or 1")
+    obstacle = "KVSTORE_CUDA was 0" if asked == "0" else cuda_obstacle()
+    if obstacle and asked == "1":
+        raise SystemExit(f"KVSTORE_CUDA is 1, but {obstacle}")
+
+    class Build(BuildExtension):
+        def run(self) -> None:
+            why, settings = obstacle, (self.compiler, self.inplace)
+            try:
+                super().run()
+            except Exception as error:  # a host compiler that nvcc does not support, say
+                if obstacle or asked == "1":
+                    raise
+                why = f"its CUDA part did not compile: {str(error).splitlines()[0]}"
+                self.extensions.pop()
+                self.compiler, self.inplace = settings
+                super().run()
+            # pip hides a build's output, so the package itself gives the reason, in `kvstore info` and in errors.
+            note = Path(self.get_ext_fullpath("kvstore._C")).with_name("no_cuda.txt")
+            note.unlink(missing_ok=True)
+            if why:
+                note.write_text(why)
+                self.warn(f"kvstore is built for the CPU alone, since {why}")
+
+    return [cpu_extension(), *([] if obstacle else [cuda_extension()])], Build
+
+
 if __name__ == "__main__":
-    setup(
-        ext_modules=[cpu_extension(), *([cuda_extension()] if wants_cuda() else [])],
-        cmdclass={"build_ext": BuildExtension},
-    )
+    extensions, command = plan()
+    setup(ext_modules=extensions, cmdclass={"build_ext": command})

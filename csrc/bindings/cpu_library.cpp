@@ -5,6 +5,12 @@
 #include "cpu/backend.h"
 #include "cpu/threads.h"
 
+// torch's own threads, so that the library needs no OpenMP, and cannot bring a second runtime that would fight for
+// cores.
+void kvstore::cpu::run_team(int threads, const std::function<void()>& work) {
+  torch::stable::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) { work(); });
+}
+
 namespace kvstore::bindings {
 namespace {
 

@@ -25,17 +25,18 @@ void run_tasks(int64_t tasks, int threads, void (*run)(const void*, int64_t), co
     for (int64_t task = 0; task < tasks; ++task) run(context, task);
     return;
   }
+  std::atomic<int64_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr error;
-  // Always the whole team: a smaller one would make the runtime end threads that torch then starts again.
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int64_t task = 0; task < tasks; ++task) {
-    try {
-      run(context, task);
-    } catch (...) {
-      if (!failed.exchange(true)) error = std::current_exception();
+  run_team(threads, [&] {
+    for (int64_t task = next++; task < tasks; task = next++) {
+      try {
+        run(context, task);
+      } catch (...) {
+        if (!failed.exchange(true)) error = std::current_exception();
+      }
     }
-  }
+  });
   if (error) std::rethrow_exception(error);
 }
 

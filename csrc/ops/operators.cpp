@@ -239,7 +239,8 @@ class Part {
   Part(std::string_view name, std::string_view whole) : op_(named(name)) {
     const std::vector<Parameter>& given = named(whole).parameters;
     for (const Parameter& parameter : op_.parameters) {
-      const auto found = std::ranges::find(given, parameter.name, &Parameter::name);
+      const auto found =
+          std::find_if(given.begin(), given.end(), [&](const Parameter& own) { return own.name == parameter.name; });
       sources_.push_back(found == given.end() ? -1 : found - given.begin());
     }
   }
@@ -253,7 +254,9 @@ class Part {
   }
 
  private:
-  static const Operator& named(std::string_view name) { return *std::ranges::find(operators(), name, &Operator::name); }
+  static const Operator& named(std::string_view name) {
+    return *std::find_if(operators().begin(), operators().end(), [&](const Operator& op) { return op.name == name; });
+  }
 
   struct OneSlot final : Call {
     OneSlot(const Operator& op, Call& outer) : Call(op.parameters), whole(outer) {}

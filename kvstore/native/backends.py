@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import threading
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ def load_cuda() -> str | None:
     """Register the operators' CUDA kernels. Return None, or why there are none."""
     found = importlib.util.find_spec("kvstore._cuda")
     if found is None or found.origin is None:
-        return "this build of kvstore has kernels only for 'cpu'; install it again with nvcc and KVSTORE_CUDA=1"
+        note = Path(_C.__file__).with_name("no_cuda.txt")  # from setup.py
+        why = f", since {note.read_text().rstrip('.')}" if note.exists() else ""
+        return f"this build of kvstore has kernels only for 'cpu'{why}; install it again with nvcc and KVSTORE_CUDA=1"
     if torch.version.cuda is None:
         return "this build of torch has no CUDA support"
     try:

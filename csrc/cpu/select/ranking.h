@@ -81,7 +81,7 @@ class KeySet {
   /// The keys from `first`, a multiple of 64, on.
   uint64_t word(int64_t first) const { return words_[first >> 6]; }
 
-  void prefetch(int64_t key) const { __builtin_prefetch(&words_[lesser(key >> 6, std::ssize(words_) - 1)]); }
+  void prefetch(int64_t key) const { __builtin_prefetch(&words_[lesser<int64_t>(key >> 6, std::ssize(words_) - 1)]); }
 
   void add(int64_t key) {
     size_ += holds(key) ? 0 : 1;

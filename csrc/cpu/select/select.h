@@ -205,7 +205,8 @@ class Choice {
   /// Takes many turns at once while they are sure to fit, which needs no order among them. Returns their number.
   int64_t take_whole_turns(std::vector<Ranking>& rankings) {
     constexpr int64_t kFewestTurns = 8;
-    const int64_t most = std::ranges::min_element(rankings, {}, &Ranking::size)->size();
+    int64_t most = INT64_MAX;
+    for (const Ranking& ranking : rankings) most = lesser(most, ranking.size());
     for (int64_t done = 0;;) {
       const int64_t turns = lesser((budget_ - taken_.size()) / heads_, most - done);
       if (turns < kFewestTurns) return done;

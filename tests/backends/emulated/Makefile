@@ -2,7 +2,7 @@
 CSRC := ../../../csrc
 OUT := $(BUILD)/$(KIND)
 VARIANT := $(lastword $(subst -, ,$(KIND)))
-FLAGS := $(PRODUCT_FLAGS) -Wno-psabi -I$(CSRC) -MMD -MP
+FLAGS := $(PRODUCT_FLAGS) -fopenmp -Wno-psabi -I$(CSRC) -MMD -MP
 SHARED := $(CSRC)/ops $(CSRC)/cpu $(CSRC)/cpu/attend $(CSRC)/cpu/select
 SOURCES := $(VARIANT).cpp runner.cpp one_variant.cpp $(notdir $(wildcard $(SHARED:=/*.cpp)))
 OBJECTS := $(SOURCES:%.cpp=$(OUT)/%.o)

@@ -138,6 +138,11 @@ void serve_one_call() {
 }  // namespace
 }  // namespace kvstore
 
+void kvstore::cpu::run_team([[maybe_unused]] int threads, const std::function<void()>& work) {
+#pragma omp parallel num_threads(threads)
+  work();
+}
+
 int main() {  // NOLINT(bugprone-exception-escape): a crash is how a test learns of it
   kvstore::cpu::set_thread_count(2);
   while (std::fflush(stdout) == 0) kvstore::serve_one_call();
