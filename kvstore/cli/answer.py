@@ -48,11 +48,15 @@ class _RecallMeter:
 
     def report(self, cache: PagedCache) -> None:
         print("layer  mean recall  worst head", file=sys.stderr)
-        store = cache.batch.store
+        store, sparse = cache.batch.store, []
         for key, (index, layer) in sorted(store.pools.places.items()):
-            if store.caches[index].sparse and (recalls := self.recalls[store.caches[index], layer]):
+            if (settings := store.caches[index].sparse) and (recalls := self.recalls[store.caches[index], layer]):
                 heads = torch.cat(recalls).mean(dim=0)
                 print(f"{key:5}  {heads.mean():11.3f}  {heads.min():10.3f}", file=sys.stderr)
+                sparse += [heads] * (layer >= settings.dense_layers)
+        if sparse:
+            heads = torch.cat(sparse)
+            print(f"recall: {heads.mean():.3f} over the sparse layers, worst head {heads.min():.3f}", file=sys.stderr)
 
 
 def _repeats(saved: str, text: str) -> bool:

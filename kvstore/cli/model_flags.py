@@ -1,13 +1,17 @@
 """The flags that choose a model and its cache, for every command that runs one."""
 
 import argparse
+import math
 import os
+import sys
 from typing import Any
 
 from ..native.formats import parse_kv_dtype
 from ..options import Streaming
-from ..retrieval.settings import Sparse
+from ..retrieval.settings import Sparse, budget_at, share_of
 from .arguments import at_least
+
+_BLOCK_TOKENS = 32  # `patch`'s default
 
 
 def _budget(text: str) -> int | float:
@@ -75,4 +79,17 @@ def cache_options(arguments: argparse.Namespace) -> dict[str, Any]:
         if arguments.offload != "cpu" and not os.path.isdir(arguments.offload):
             raise ValueError(f"--offload is {arguments.offload!r}, but it must be cpu or a folder that exists")
         options["offload"] = arguments.offload
+    if budget is not None:
+        _report_raised(options["sparse"])
     return options
+
+
+def _report_raised(sparse: Sparse) -> None:
+    least, share = budget_at(sparse, 0, _BLOCK_TOKENS), share_of(sparse)
+    if share < 1 and sparse.budget < least:
+        until = f" until {math.ceil(least / share):,} tokens" if share else ""
+        print(
+            f"--sparse-budget {sparse.budget} is raised to {least} keys{until}: the first {sparse.sink_tokens}, the"
+            f" latest {sparse.local_tokens} and one block are always read",
+            file=sys.stderr,
+        )

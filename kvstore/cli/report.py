@@ -12,7 +12,7 @@ from kvstore.evaluation.scores import Scores, compare
 from kvstore.evaluation.trial import Trial, make_trial
 from kvstore.hf.patch import patch
 
-_CACHE_FLAGS = ("kv_dtype", "sparse_budget", "prefill_mass", "stream_window", "offload")
+_CACHE_FLAGS = ("kv_dtype", "exact_tokens", "sparse_budget", "prefill_mass", "stream_window", "offload")
 # A label, the field of `Scores`, its format, and whether the ratio to the exact cache's tells something.
 _ROWS = (
     ("KL (nats a token)", "kl", ".5f", False),

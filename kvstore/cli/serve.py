@@ -2,6 +2,7 @@
 
 import argparse
 import socket
+from typing import Any
 
 from .arguments import at_least
 from .model_flags import add_cache_flags, add_model_flags, cache_options
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=at_least(0), default=8000, help="default: 8000; 0 takes a free one")
     add_cache_flags(parser)
     own = parser.add_argument_group("prefix cache")
-    size = {"type": _gigabytes, "metavar": "GB"}
+    size: dict[str, Any] = {"type": _gigabytes, "metavar": "GB"}
     own.add_argument("--prefix-cache-gb", dest="max_bytes", default="4", help="in memory (default: 4)", **size)
     own.add_argument("--prefix-cache-dir", metavar="FOLDER", help="also keep prefixes there, across restarts")
     own.add_argument("--prefix-cache-disk-gb", dest="max_disk_bytes", help="in that folder (default: 20)", **size)

@@ -2,13 +2,7 @@
 
 import sys
 
-try:
-    import transformers  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "kvstore.hf needs transformers: pip install 'transformers>=5.27'", name=error.name
-    ) from error
-
+from kvstore.hf import requirement  # noqa: F401
 from kvstore.hf.cache import PagedCache
 from kvstore.hf.patch import patch, unpatch
 from kvstore.hf.prefix.cache import PrefixCache

@@ -198,7 +198,8 @@ def build(family, seed=0, **settings):
         )  # fmt: skip
         return transformers.AutoModelForSpeechSeq2Seq.from_config(config, attn_implementation="eager").eval()
     config = AutoConfig.for_model(family, **{**_BASE, **(DECODERS | LATER_HYBRIDS).get(family, {}), **settings})
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    make = transformers.Mistral4ForCausalLM._from_config if family == "mistral4" else AutoModelForCausalLM.from_config
+    return make(config, attn_implementation="eager").eval()
 
 
 def build_vision(family):
@@ -213,6 +214,13 @@ def build_vision(family):
     elif family == "paligemma":
         text |= {"model_type": "gemma"}
         settings = {"projection_dim": 32, "image_token_index": IMAGE_TOKEN}
+    elif family in ("qwen3_vl", "qwen3_5"):
+        axes = {"mrope_section": [4, 2, 2], "mrope_interleaved": True, "partial_rotary_factor": 1.0}
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, **axes}
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32, "num_heads": 2}
+        vision |= {"patch_size": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+        text |= LATER_HYBRIDS["qwen3_5_text"] if family == "qwen3_5" else {}
+        settings = {"image_token_id": IMAGE_TOKEN}
     else:
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
         del text["head_dim"]

@@ -93,7 +93,15 @@ def test_recall_is_reported_for_each_layer(generate, tmp_path):
     recalls = [float(mean) for mean in re.findall(r"(?m)^ +\d +([\d.]+) +[\d.]+$", err)]
     assert recalls[:2] == [1.0, 1.0] and len(recalls) == 4
     assert all(384 / 1100 < recall < 1 for recall in recalls[2:])
-    assert "of the keys read" in err
+    assert float(re.search(r"(?m)^recall: ([\d.]+)", err)[1]) == pytest.approx(sum(recalls[2:]) / 2, abs=1e-3)
+    assert "of the keys read" in err and "raised" not in err
+
+
+@pytest.mark.parametrize(
+    ("budget", "words"), [(8, "raised to 352 keys"), (0.25, "raised to 352 keys until 1,408 tokens")]
+)
+def test_a_budget_that_is_raised_is_reported(generate, budget, words):
+    assert words in generate("--prompt", "Who?", "--sparse-budget", budget)[1]
 
 
 def test_prefill_mass_reads_the_prompt_sparsely_and_the_budget_the_answer(generate, tmp_path):

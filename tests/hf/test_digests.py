@@ -95,11 +95,11 @@ def with_images(family, ids, *seeds):
     """What a processor makes of `ids` and of one image for each seed."""
     images = (ids == IMAGE_TOKEN).long()
     inputs = {"input_ids": ids, "suppress_tokens": [0, IMAGE_TOKEN]}
-    inputs["mm_token_type_ids" if family == "qwen2_vl" else "token_type_ids"] = images * (family != "paligemma")
-    shape = (16, 24) if family == "qwen2_vl" else (1, 3, 8, 8)
+    inputs["mm_token_type_ids" if "qwen" in family else "token_type_ids"] = images * (family != "paligemma")
+    shape = (16, 24) if "qwen" in family else (1, 3, 8, 8)
     if seeds:
         inputs["pixel_values"] = torch.cat([torch.randn(shape, generator=torch.manual_seed(seed)) for seed in seeds])
-    if seeds and family == "qwen2_vl":
+    if seeds and "qwen" in family:
         inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]] * len(seeds))
     return inputs
 

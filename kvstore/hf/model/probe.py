@@ -89,7 +89,7 @@ class RecordingCache(DynamicCache):
                 name = type(layer).__name__
                 raise UnsupportedModelError(_REASONS.get(name, f"its cache has layers of type {name}"))
 
-    def update_compressed_states(
+    def update_compressed_states(  # type: ignore[override]
         self, states: Any, layer_idx: int, mask: Any, length: int, group_size: int = 1, *args: Any, **kwargs: Any
     ) -> Any:
         if index_key(layer_idx) in self.indexes or args or not self.in_indexer or states.ndim != 3:

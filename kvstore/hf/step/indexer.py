@@ -66,7 +66,7 @@ class PagedIndexer:
 
     @torch.no_grad()
     def choose(self, plan: Plan, tensors: list[Tensor], sizes: list[int]) -> Tensor:
-        """Store the pass's keys, and return int32 [batch, lists, slots, width]. `sizes` groups tensors into arguments."""
+        """Store the pass's keys, and return int32 [batch, lists, slots, width]. `sizes` are the arguments'."""
         if "shown" in plan.tensors or not plan.follows_rule:
             raise UnsupportedModelError(
                 "a model with an indexer takes neither a 4D mask nor one that hides cached tokens"

@@ -229,7 +229,7 @@ class Plan:
 
     @property
     def may_drop_queries(self) -> bool:
-        """Whether a layer that stores nothing may attend for each row's last slots alone: no query has its own option."""
+        """Whether a layer that stores nothing may attend for each row's last slots alone."""
         options, by_token = self.options, any(step.query_first_keys is not None for step in self.steps.values())
         has_options = options.sparse or options.streaming or options.on_attend or not self.follows_rule
         return not (has_options or by_token or self.batch.packed or {"real", "shown"} & self.tensors.keys())

@@ -12,7 +12,7 @@ from kvstore.hf.storage.store import Row
 
 
 def token_rows(spec: LayerSpec, start: int, sources: Tensor, keys: Tensor) -> Tensor:
-    """What is stored for the tokens from `start` on, given each one's source and the keys of the groups that they end."""
+    """What is stored for the tokens from `start` on, given their sources and the keys of the groups that end."""
     assert spec.index is not None
     rows, group = pad(sources, (0, spec.head_dim - sources.shape[1])).clone(), spec.index.group
     rows[group - 1 - start % group :: group, : keys.shape[1]] = keys
