@@ -1,6 +1,6 @@
 """Importing this refuses a transformers that is missing or too old, before another import fails on some name of it."""
 
-OLDEST = "5.25.1"  # as in pyproject.toml
+OLDEST = "5.25"  # as in pyproject.toml
 _ADVICE = f"pip install 'transformers>={OLDEST}'"
 
 try:

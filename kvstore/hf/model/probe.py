@@ -30,7 +30,10 @@ _KNOWN_LAYERS = (
     cache_utils.DummyLayer,
     getattr(cache_utils, "DynamicCompressedLayer", None),
 )
-_REASONS = {"DynamicSlidingWindowCompressedLayer": "it attends to compressed groups of tokens beside the tokens"}
+_REASONS = {
+    "DynamicSlidingWindowCompressedLayer": "it attends to compressed groups of tokens beside the tokens",
+    **dict.fromkeys(("DynamicIndexedLayer", "MiniMaxM3VLSparseCacheLayer"), "its indexer needs transformers 5.26"),
+}
 
 
 @dataclass
