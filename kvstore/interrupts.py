@@ -14,7 +14,7 @@ class _Held(list[Any]):
     """A signal handler that only remembers."""
 
     def __call__(self, _number: int, frame: Any) -> None:
-        self.append(frame)
+        self[:] = [frame]
 
 
 def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -35,6 +35,7 @@ def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, 
         finally:
             signal.signal(signal.SIGINT, handler)
             if held:
-                handler(signal.SIGINT, held[0])
+                # A frame that stayed in `held` would form a cycle, and keep its callers' blocks until a collection.
+                handler(signal.SIGINT, held.pop())
 
     return wrapper

@@ -1,6 +1,7 @@
 """Importing this refuses a transformers that is missing or too old, before another import fails on some name of it."""
 
-OLDEST = "5.25"  # as in pyproject.toml
+# As in pyproject.toml. In 5.25, speculative decoding of a hybrid is wrong in the stock model too.
+OLDEST = "5.26"
 _ADVICE = f"pip install 'transformers>={OLDEST}'"
 
 try:

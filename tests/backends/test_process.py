@@ -63,8 +63,8 @@ def test_a_forked_child_gets_the_same_bits_from_one_openmp_runtime():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(("version", "refused"), [("5.24.1", True), ("4.57.1", True), ("5.100.0.dev0", False)])
+@pytest.mark.parametrize(("version", "refused"), [("5.25.1", True), ("4.57.1", True), ("5.100.0.dev0", False)])
 def test_an_old_transformers_is_refused_by_its_version(version, refused):
     source = f"import transformers; transformers.__version__ = {version!r}; import kvstore; kvstore.patch"
     last_line = "".join(run_python(source).stderr.splitlines()[-1:])
-    assert (f"transformers {version}: pip install 'transformers>=5.25'" in last_line) == refused
+    assert (f"transformers {version}: pip install 'transformers>=5.26'" in last_line) == refused

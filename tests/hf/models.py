@@ -6,7 +6,6 @@ import functools
 import pytest
 import torch
 import transformers
-from packaging.version import Version
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvstore
@@ -181,16 +180,8 @@ _FIRST_NORMS = ("input_layernorm", "ln_1", "operator_norm", "layers.0.norm", "at
 SEQ2SEQ = ["t5", "whisper"]
 
 
-def skip_if_too_new(family):
-    if family.startswith((*INDEXERS, "qwen4", "deepseek_v4", "axk2", "hy_v4")):
-        pytest.importorskip("transformers", minversion="5.26")
-    if family not in transformers.CONFIG_MAPPING and Version(transformers.__version__) < Version("5.27"):
-        pytest.skip(f"transformers {transformers.__version__} has no {family}")
-
-
 def build(family, seed=0, **settings):
     """A new stock model."""
-    skip_if_too_new(family)
     torch.manual_seed(seed)
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
     if family == "t5":

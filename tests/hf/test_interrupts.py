@@ -1,14 +1,18 @@
 """What a failure or a Ctrl-C leaves behind: the cache as it was, and no lost block."""
 
+import contextlib
 import signal
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 
 import kvstore
 from kvstore import CacheFullError
 from kvstore.hf import PagedCache, Scheduler
+from kvstore.interrupts import uninterrupted
 from tests.hf.models import assert_close, assert_same_run, patched, run, stock, tokens, twins
 from tests.hf.test_scheduler import alone, drain
 
@@ -59,6 +63,20 @@ def test_ctrl_c_on_any_line_of_a_beam_search_leaks_no_block(points):
         assert_same_run(run(model, prompt, max_new_tokens=2, cache=cache), expected)
         cache.reset()
         assert cache.stats().used_bytes == 0, line
+
+
+def test_a_ctrl_c_that_was_held_back_keeps_nothing_alive():
+    @uninterrupted
+    def work(_):
+        signal.raise_signal(signal.SIGINT)
+
+    fork, handler = torch.zeros(1), signal.signal(signal.SIGINT, signal.default_int_handler)
+    alive = weakref.ref(fork)
+    with contextlib.suppress(KeyboardInterrupt):
+        work(fork)
+    del fork
+    assert alive() is None
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.mark.parametrize("points", [40, pytest.param(600, marks=pytest.mark.slow)])

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import kvstore
-from tests.hf.models import DECODERS, VOCABULARY, WINDOW, assert_close, left_padded, run, skip_if_too_new
+from tests.hf.models import DECODERS, VOCABULARY, WINDOW, assert_close, left_padded, run
 
 ACCEPTED = """
     afmoe apertus apertus1p5_text arcee aria_text bart beam bert bert-generation bigbird_pegasus biogpt bitnet
@@ -73,7 +73,6 @@ def results(model):
 
 
 def small_model(family):
-    skip_if_too_new(family)
     config = AutoConfig.for_model(family, **small_settings(AutoConfig.for_model(family)))
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()

@@ -45,9 +45,11 @@ def _flags(parser):
 def describe(parser):
     """Each name with a list that later releases may only add to."""
     found = {}
-    for module in (kvstore, kvstore.hf, kvstore.distributed):
+    for module in (kvstore, kvstore.hf, kvstore.distributed, kvstore.flash_attn_3):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.ismodule(value):
+                continue
             found |= _of_class(path, value) if inspect.isclass(value) else {path: parameters(value)}
             if inspect.isclass(value) and issubclass(value, Exception):
                 found[path] = [[base.__name__] for base in value.__mro__]

@@ -13,6 +13,9 @@ struct FormatTag : Traits<kFormat> {
 };
 
 /// Returns `run(FormatTag<format>)`. It covers every format, so one without traits or without a kernel does not build.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // the host also passes functions that only it can run
+#endif
 template <int kFirst = 0, class Run>
 KVSTORE_INLINE constexpr auto with_format(Format format, const Run& run) {
   if constexpr (kFirst + 1 < static_cast<int>(Format::kCount)) {

@@ -28,12 +28,9 @@ _KNOWN_LAYERS = (
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
     cache_utils.DummyLayer,
-    getattr(cache_utils, "DynamicCompressedLayer", None),
+    cache_utils.DynamicCompressedLayer,
 )
-_REASONS = {
-    "DynamicSlidingWindowCompressedLayer": "it attends to compressed groups of tokens beside the tokens",
-    **dict.fromkeys(("DynamicIndexedLayer", "MiniMaxM3VLSparseCacheLayer"), "its indexer needs transformers 5.26"),
-}
+_REASONS = {"DynamicSlidingWindowCompressedLayer": "it attends to compressed groups of tokens beside the tokens"}
 
 
 @dataclass

@@ -13,7 +13,7 @@ from tests.backends.emulated.runners import ROOT
 @pytest.mark.parametrize("name", [*CACHE_CASES, *MODEL_CASES])
 def test_on_a_gpu(real_gpu, tmp_path, name):
     if name in MODEL_CASES:
-        pytest.importorskip("transformers", minversion="5.25")
+        pytest.importorskip("transformers", minversion="5.26")
     check({**CACHE_CASES, **MODEL_CASES}[name], torch.device("cuda", 0), tmp_path)
 
 

@@ -89,7 +89,7 @@ def test_a_compiled_step_equals_the_eager_one(real_gpu):
 
 
 def test_a_patched_model_gives_the_stock_logits(real_gpu):
-    transformers = pytest.importorskip("transformers", minversion="5.25")
+    transformers = pytest.importorskip("transformers", minversion="5.26")
     sizes = {
         "hidden_size": 128,
         "intermediate_size": 64,
