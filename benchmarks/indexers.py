@@ -1,5 +1,6 @@
 """Models that choose their keys with an indexer: one attention layer in a decode step, patched beside stock."""
 
+import contextlib
 import copy
 import time
 from typing import Any
@@ -38,15 +39,21 @@ def _long_cache(model: Any) -> Any:
     return cache
 
 
-def _step(model: Any, cache: Any) -> tuple[float, torch.Tensor]:
-    """The ms that the attention module takes, with its projections and its indexer, and what it returns."""
-    attention, seen = model.get_decoder().layers[0].self_attn, []
-    with (
-        attention.register_forward_pre_hook(lambda *_: seen.append(time.perf_counter())),
-        attention.register_forward_hook(lambda _, __, out: seen.extend((time.perf_counter(), out[0]))),
-    ):
+def _step(model: Any, cache: Any) -> tuple[float, float, torch.Tensor]:
+    """The ms that the attention module takes, the same less the new token's projections, and what it returns."""
+    attention, starts, ms, outputs = model.get_decoder().layers[0].self_attn, {}, {}, []
+    linears = [own for name, own in attention.named_modules() if type(own) is torch.nn.Linear and name != "kv_b_proj"]
+    with contextlib.ExitStack() as hooks:
+        for module in (attention, *linears):
+            before = module.register_forward_pre_hook(lambda own, _: starts.update({own: time.perf_counter()}))
+            after = module.register_forward_hook(
+                lambda own, *_: ms.update({own: 1e3 * (time.perf_counter() - starts[own])})
+            )
+            hooks.enter_context(before), hooks.enter_context(after)
+        hooks.enter_context(attention.register_forward_hook(lambda _, __, out: outputs.append(out[0])))
         model(torch.tensor([[7]]), cache=cache)
-    return 1e3 * (seen[1] - seen[0]), seen[2]
+    whole = ms.pop(attention)
+    return whole, whole - sum(ms.values()), outputs[0]
 
 
 def indexers(suite: Suite) -> None:
@@ -56,8 +63,10 @@ def indexers(suite: Suite) -> None:
         stock = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         model, past = kvstore.patch(copy.deepcopy(stock)), _long_cache(stock)
         runs = (stock, past), (model, PagedCache.from_dynamic(past, model))
-        (_, expected), (_, found) = (_step(*run) for run in runs)
-        theirs, ours = zip(*([_step(*run)[0] for run in runs] for _ in range(suite.rounds or 5)), strict=True)
-        stock_ms = suite.add(Timing.of(f"{family}: stock", list(theirs)))
-        own_ms = suite.add(Timing.of(f"{family}: kvstore", list(ours), relative_rms(found, expected.double())))
-        suite.at_least(f"{family}: speed over stock's", stock_ms / own_ms, 3)
+        expected, found = (_step(*run)[2] for run in runs)
+        rounds = [[_step(*run) for run in runs] for _ in range(suite.rounds or 7)]
+        for part, name in enumerate((f"{family} with projections", f"{family} without")):
+            theirs, ours = ([steps[side][part] for steps in rounds] for side in (0, 1))
+            stock_ms = suite.add(Timing.of(f"{name}: stock", theirs))
+            own_ms = suite.add(Timing.of(f"{name}: kvstore", ours, relative_rms(found, expected.double())))
+            suite.at_least(f"{name}: speed over stock's", stock_ms / own_ms, 3)

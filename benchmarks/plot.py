@@ -59,7 +59,8 @@ def save_kl(records: list[Path], path: Path) -> None:
         for name, row in record["settings"].items():
             point = row["bytes"] / 1024, row["kl"]
             axes.semilogy(*point, "o", color=COLORS["kvstore"] if "rot" in name else COLORS["read"])
-            axes.annotate(name, point, xytext=(5, 2), textcoords="offset points", fontsize=9)
+            side = {"xytext": (-6, -3), "ha": "right"} if "rot" in name else {"xytext": (6, -3)}
+            axes.annotate(name, point, textcoords="offset points", fontsize=9, **side)
         axes.set(xlabel="KiB a token", ylabel="KL from an f32 cache (nats)", xmargin=0.1)
         axes.set_xlim(left=0)
         axes.set_title(f"{Path(record['model']).name}, {record['tokens']:,} tokens", fontsize=10)

@@ -73,6 +73,13 @@ def test_under_exact_tokens_a_short_text_loses_next_to_nothing(family):
     assert (found - expected).norm(dim=-1).median() < 0.01 * expected.norm(dim=-1).median()
 
 
+def test_sources_wider_than_a_head_roll_back_too():
+    reference = build("qwen4_text", head_dim=256, indexer_head_dim=256)  # the default sizes
+    model = kvstore.patch(copy.deepcopy(reference))
+    cache = PagedCache(model).prefill(model, text(90))
+    assert_same_run(run(model, text(62, 1), cache=cache), run(reference, text(62, 1)))
+
+
 def test_blocks_start_at_a_rows_first_token_whatever_its_padding():
     reference = build("minimax_m3_vl_text", index_block_size=4, index_topk_blocks=3)
     model, inputs = kvstore.patch(copy.deepcopy(reference)), left_padded([50, 39, 5])

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from kvstore.hf.model.identity import Identity, Watcher
 from kvstore.hf.model.masks import Rule
 from kvstore.hf.model.rotary import Rotation
+from kvstore.native.formats import LARGEST_HEAD_DIM
 from kvstore.options import Streaming
 from kvstore.retrieval.settings import Sparse
 
@@ -45,6 +46,11 @@ class Index:
     group: int
     key_dim: int
     source_dim: int
+
+    def row_shape(self) -> tuple[int, int]:
+        """A token's stored heads, and their size. Sources may be too wide for one head. The key lies in the first."""
+        heads = max(-(-self.source_dim // LARGEST_HEAD_DIM), 1)
+        return heads, max(self.key_dim, -(-self.source_dim // heads))
 
 
 @dataclass(frozen=True)

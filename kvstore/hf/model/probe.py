@@ -97,7 +97,7 @@ class RecordingCache(DynamicCache):
         if BLOCK_SIZES[0] % group_size:
             raise UnsupportedModelError(f"its indexer's groups of {group_size} tokens do not fit the cache's blocks")
         index = Index(group_size, states.shape[2], kwargs["tail"].shape[2] if group_size > 1 else 0)
-        sizes = 1, max(index.key_dim, index.source_dim), 1
+        sizes = *index.row_shape(), 1
         self.indexes[index_key(layer_idx)] = LayerSpec(*sizes, True, CAUSAL, states.device, states.dtype, index=index)
         return super().update_compressed_states(states, layer_idx, mask, length, group_size, **kwargs)
 

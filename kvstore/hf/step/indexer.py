@@ -84,8 +84,8 @@ class PagedIndexer:
             added += index.added
         if added:
             group, layer = plan.pools.places[index_key(self.layer)]
-            pool, rows = plan.caches[group].pool, pad(torch.cat(added), (0, 0, 0, len(chosen) - done))
-            pool.write(layer, plan.steps[group], rows[:, None].to(pool.device), None)
+            pool, rows = plan.caches[group].pool, pad(torch.cat(added), (0, 0, 0, 0, 0, len(chosen) - done))
+            pool.write(layer, plan.steps[group], rows.to(pool.device), None)
         return plan.unpack(chosen, batch, slots).transpose(1, 2)
 
     def _choose_in_row(self, index: RowIndex, tensors: list[Tensor], sizes: list[int]) -> Tensor:

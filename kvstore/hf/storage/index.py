@@ -14,9 +14,9 @@ from kvstore.hf.storage.store import Row
 def token_rows(spec: LayerSpec, start: int, sources: Tensor, keys: Tensor) -> Tensor:
     """What is stored for the tokens from `start` on, given their sources and the keys of the groups that end."""
     assert spec.index is not None
-    rows, group = pad(sources, (0, spec.head_dim - sources.shape[1])).clone(), spec.index.group
+    rows, group = pad(sources, (0, spec.kv_heads * spec.head_dim - sources.shape[1])).clone(), spec.index.group
     rows[group - 1 - start % group :: group, : keys.shape[1]] = keys
-    return rows
+    return rows.unflatten(1, (spec.kv_heads, spec.head_dim))
 
 
 class RowIndex:
@@ -28,14 +28,14 @@ class RowIndex:
         assert self.spec.index is not None
         self.index: Index = self.spec.index
         cache, size = row.store.caches[group], self.index.group
-        blocks, stored = cache.sequences.find(row.seqs[group]).blocks, cache.storage(layer).k_pool[:, :, 0]
-        keys = stored[:, size - 1 :: size, : self.index.key_dim].index_select(0, upload(blocks, cache.device))
+        blocks, stored = cache.sequences.find(row.seqs[group]).blocks, cache.storage(layer).k_pool
+        keys = stored[:, size - 1 :: size, 0, : self.index.key_dim].index_select(0, upload(blocks, cache.device))
         self.keys = keys.flatten(0, 1).to(self.spec.device)  # with room for those that the pass will add
         self.tail: Tensor | None = None  # [1, group, source_dim]: the sources of an unfinished group, then zeros
         self.added: list[Tensor] = []  # rows to store
         if size > 1 and length:
             block, slot = divmod(length - 1, cache.block_size)
-            sources = stored[blocks[block], slot + 1 - length % size : slot + 1, : self.index.source_dim]
+            sources = stored[blocks[block], slot + 1 - length % size : slot + 1].flatten(1)[:, : self.index.source_dim]
             self.tail = pad(sources, (0, 0, 0, size - len(sources))).to(self.spec.device)[None]
 
     def held_keys(self) -> Tensor:

@@ -97,7 +97,7 @@ def _fill_index(group: Group, cache: KVCache, index: int, rows: list[Row], stock
             sources = keys.new_zeros(length, source_dim)
             if part:
                 sources[-part:] = own.compression_tails[_STREAM][number, :part].detach()
-            cache.update(layer, step, token_rows(group.spec, 0, sources, keys)[:, None].to(group.spec.device))
+            cache.update(layer, step, token_rows(group.spec, 0, sources, keys).to(group.spec.device))
 
 
 def _export_index(own: PagedLayer, stock: Any) -> None:
