@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .flash import checks
-from .flash.calls import Keys, Packed, Rotary, Scores, Window, attend, by_head
+from .flash.calls import Keys, Packed, Rotary, Scoring, Window, attend, by_head
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -34,7 +34,7 @@ def flash_attn_func(
     """Attend with q `[batch, queries, heads, dim]` over k and v `[batch, keys, kv_heads, dim]`."""
     _refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     packed, keys = _queries(q, None), Keys.of_batch(q, k, v)
-    scores = Scores(softmax_scale, causal, window_size, softcap, None, attention_chunk, _packed_qv(qv, q, v))
+    scores = Scoring(softmax_scale, causal, window_size, softcap, None, attention_chunk, _packed_qv(qv, q, v))
     out, lse = (x.unflatten(0, q.shape[:2]) for x in attend(packed, keys, scores))
     return (out, by_head(lse)) if return_attn_probs else out
 
@@ -79,7 +79,7 @@ def flash_attn_varlen_func(
             Packed(q[order], pad(seqused_q.cumsum(0, dtype=torch.int32), (1, 0))),
             qv if qv is None else qv[order],
         )
-    results = attend(packed, keys, Scores(softmax_scale, causal, window_size, softcap, None, attention_chunk, qv))
+    results = attend(packed, keys, Scoring(softmax_scale, causal, window_size, softcap, None, attention_chunk, qv))
     out, lse = results if order is None else (torch.empty_like(x).index_copy(0, order, x) for x in results)
     return (out, by_head(lse)) if return_attn_probs else out
 
@@ -135,7 +135,7 @@ def flash_attn_with_kvcache(
             new = Packed(k, cu_seqlens_k_new), v
     if rotary_seqlens is not None:
         checks.ints("rotary_seqlens", rotary_seqlens, q, batch=packed.batch)
-    scores = Scores(softmax_scale, causal, window_size, softcap, None, attention_chunk, _packed_qv(qv, q, v_cache))
+    scores = Scoring(softmax_scale, causal, window_size, softcap, None, attention_chunk, _packed_qv(qv, q, v_cache))
     results = attend(packed, keys, scores, new, Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens))
     out, lse = (x.unflatten(0, q.shape[:-2]) for x in results)
     return (out, by_head(lse), lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out

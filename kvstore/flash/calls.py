@@ -118,8 +118,8 @@ def _one_slot(empty: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Scores:
-    """The arguments that shape them."""
+class Scoring:
+    """The arguments that shape the scores."""
 
     softmax_scale: float | None
     causal: bool
@@ -145,7 +145,7 @@ class Rotary(NamedTuple):
 
 
 def attend(
-    q: Packed, keys: Keys, scores: Scores, new: tuple[Packed, Tensor] | None = None, rotary: Rotary | None = None
+    q: Packed, keys: Keys, scores: Scoring, new: tuple[Packed, Tensor] | None = None, rotary: Rotary | None = None
 ) -> tuple[Tensor, Tensor]:
     """Append the `new` keys and values, if any, and return the packed output and LSE."""
     vet(q.tokens)

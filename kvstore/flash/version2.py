@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import checks
-from .calls import Keys, Packed, Rotary, Scores, Window, attend, by_head
+from .calls import Keys, Packed, Rotary, Scoring, Window, attend, by_head
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
 
@@ -55,7 +55,7 @@ def flash_attn_with_kvcache(
     if k is not None or v is not None:
         k, v = checks.new_tokens(q, k_cache, v_cache, k, v, cache_seqlens, batch=batch, tokens=None)
         new = Packed.of_batch(k), v.flatten(0, 1)
-    scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    scores = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     results = attend(packed, keys, scores, new, Rotary(rotary_cos, rotary_sin, rotary_interleaved))
     out, lse = (x.unflatten(0, (batch, queries)) for x in results)
     return (out, _flash_lse(lse)) if return_softmax_lse else out
@@ -102,7 +102,7 @@ def flash_attn_varlen_func(
     else:
         checks.caches(q, k, v, "k", "v", pages=None, page=None)
         keys = Keys.of_cache(packed, k, v, cu_seqlens_k.diff(), None, None, block_table, "block_table")
-    out, lse = attend(packed, keys, Scores(softmax_scale, causal, window_size, softcap, alibi_slopes))
+    out, lse = attend(packed, keys, Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes))
     return (out, _flash_lse(lse), q.new_empty(0)) if return_attn_probs else out
 
 
@@ -122,7 +122,7 @@ def flash_attn_func(
     """Attend with q `[batch, queries, heads, dim]` over k and v `[batch, keys, kv_heads, dim]`."""
     _refuse_dropout(dropout_p)
     checks.floats("q", q, q, batch=None, queries=None, heads=None, dim=None)
-    scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    scores = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     out, lse = (x.unflatten(0, q.shape[:2]) for x in attend(Packed.of_batch(q), Keys.of_batch(q, k, v), scores))
     return (out, _flash_lse(lse), q.new_empty(0)) if return_attn_probs else out
 

@@ -13,8 +13,9 @@ TREES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
 }
-# The extension, the operators that are no part of the interface, and the methods of a NamedTuple.
-SHARED = {"_C", "_mass", "_anchors", "_summarize", "_decode", "_prefill", "_retrieve", "_replace", "_make", "_fields"}
+# The extension, the operators that are no part of the interface, and Python's public names with an underscore.
+SHARED = {"_C", "_mass", "_anchors", "_summarize", "_decode", "_prefill", "_retrieve"}
+SHARED |= {"_replace", "_make", "_fields", "_exit"}
 # Where other libraries' private names may stand.
 FOREIGN = ("kvstore.hf.compat", "kvstore.native.operators", "kvstore.native.fused")
 

@@ -11,13 +11,14 @@ from tests.backends.cuda import pretend_device
 from tests.hf.models import build, left_padded, run, tokens
 from tests.support.retrieval import small_sparse
 
+# A checkpoint at the prompt's end shares the rows' last blocks. The first step lists them for a copy, in each pool.
 CASES = {
     "plain": ("llama", {}),
-    "two kinds of layer": ("gemma2", {}),
-    "chunks": ("llama4_text", {}),
+    "two kinds of layer": ("gemma2", {}, 2),
+    "chunks": ("llama4_text", {}, 2),
     "sparse": ("llama", {"sparse": small_sparse(1)}),
     "sparse with reuse": ("llama", {"sparse": small_sparse(1, reuse_tokens=2, preselect=1, selector="minmax")}),
-    "streaming": ("llama", {"streaming": kvstore.Streaming(12, 3)}),
+    "streaming": ("llama", {"streaming": kvstore.Streaming(12, 3)}, 1),
 }
 
 
@@ -33,14 +34,14 @@ def traffic_of(call, counts):
     return counted
 
 
-def check(family, options):
+def check(family, options, copies=0):
     model, counts = kvstore.patch(build(family).to(pretend_device.DEVICE), **options), []
     inputs = left_padded([90, 23])
     inputs["attention_mask"][0, 85:87] = 0
     call, model._call_impl = model._call_impl, traffic_of(model._call_impl, counts)
     found = run(model, **{name: x.to(model.device) for name, x in inputs.items()}, max_new_tokens=12)
     assert counts[0][1] > 0, "reading a prompt's ids is counted"
-    assert counts[1:] == [(1, 0)] * 11, counts
+    assert counts[1:] == [(1 + copies, 0)] + [(1, 0)] * 10, counts
     assert found.cache.token_ids[1] == found.sequences[1, 67:-1].tolist()
     if family == "llama4_text":
         return
