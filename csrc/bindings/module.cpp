@@ -12,6 +12,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("use_variant", &cpu::use_variant);
   module.def("formats", [] {
     std::vector<std::tuple<std::string_view, int, std::string_view>> table;
+    table.reserve(std::size(ops::kFormats));
     for (const Format format : ops::kFormats)
       table.emplace_back(ops::name_of(format), code_bits(format),
                          is_quantized(format) ? "uint8" : ops::name_of(dtype_of(format)));

@@ -96,8 +96,9 @@ struct HeadRanks {
     const auto share = [&](SoftmaxState part) { return double{part.sum * all.weight_of(part)}; };
     double missing = selection.params.top_p * all.sum - share(taken) - running_sum(share(own)).before;
     int last = kScoreBins;
-    for (int bin = top; bin > top - kOwnBins && !(missing <= 0.0); missing -= share(mass_of(bin--))) {
+    for (int bin = top; bin > top - kOwnBins && !(missing <= 0.0); --bin) {
       if (mass_of(bin).sum != 0.0f) last = bin;
+      missing -= share(mass_of(bin));
     }
     return last;
   }
