@@ -8,7 +8,17 @@ import torch
 
 import kvstore
 from tests.support import reference
-from tests.support.accuracy import FLOAT_DTYPES, FORMATS, GGML_FORMATS, QUANTIZED_FORMATS, assert_same, relative_rms
+from tests.support.accuracy import (
+    FLOAT_DTYPES,
+    FORMATS,
+    GGML_FORMATS,
+    INTEGER_RMS_ERROR,
+    QUANTIZED_FORMATS,
+    ROTATED_FORMATS,
+    SHARE_OF_FORMAT_ERROR,
+    assert_same,
+    relative_rms,
+)
 from tests.support.batch import Batch
 
 GROUP = 32
@@ -109,9 +119,9 @@ def test_offset_keys_and_queries_keep_the_accuracy_promise(backend, kv_dtype, co
     q[..., large] = 100
     out, _ = batch.attend(batch.add(k, v), q)
     expected = reference.attention(q, *batch.stored()[0])[0]
-    own_error = relative_rms(expected, reference.attention(q, k, v)[0]) if kv_dtype.startswith("rot") else 0
+    own_error = relative_rms(expected, reference.attention(q, k, v)[0]) if kv_dtype in ROTATED_FORMATS else 0
     # Here a fifth of that would hide much, so the kernels are also held to the 0.08 that they may leave in a score.
-    assert relative_rms(out, expected) <= max(0.02, min(own_error / 5, 0.08))
+    assert relative_rms(out, expected) <= max(INTEGER_RMS_ERROR, min(SHARE_OF_FORMAT_ERROR * own_error, 0.08))
 
 
 @pytest.mark.parametrize("kv_dtype", QUANTIZED_FORMATS)

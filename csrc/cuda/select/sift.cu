@@ -97,8 +97,9 @@ struct HeadRanks {
     double missing = selection.params.top_p * all.sum - share(taken) - running_sum(share(own)).before;
     int last = kScoreBins;
     for (int bin = top; bin > top - kOwnBins && !(missing <= 0.0); --bin) {
-      if (mass_of(bin).sum != 0.0f) last = bin;
-      missing -= share(mass_of(bin));
+      const SoftmaxState mass = mass_of(bin);
+      if (mass.sum != 0.0f) last = bin;
+      missing -= share(mass);
     }
     return last;
   }

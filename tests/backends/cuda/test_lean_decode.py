@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.backends.simt.gpu import PLAIN
-from tests.support.accuracy import FORMATS, QUANTIZED_FORMATS, assert_same
+from tests.support.accuracy import FORMATS, QUANTIZED_FORMATS, ROTATED_FORMATS, assert_same
 from tests.support.backends import DEFAULT
 from tests.support.batch import Batch, ExactBatch
 from tests.support.op_calls import ints, ops
@@ -119,7 +119,7 @@ def test_one_huge_query_channel_and_offset_keys_keep_the_accuracy_promise(lean, 
     batch = Batch(lean, kv_dtype=kv_dtype, head_dim=128)
     (k, v), q = batch.tokens(200), batch.queries(1)
     k[..., 5], q[..., 5] = 0, 10_000
-    k[..., 70:74] += 200 * kv_dtype.startswith("rot")
+    k[..., 70:74] += 200 * (kv_dtype in ROTATED_FORMATS)
     batch.add(k, v)
     batch.check([1], q)
 
