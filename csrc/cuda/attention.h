@@ -100,10 +100,10 @@ KVSTORE_DEVICE void write_total(RowResult result, Dtype dtype, int channel, floa
   store_float(result.out + channel * element_bytes(dtype), dtype, result.factor == 0.0f ? 0.0f : total * result.factor);
 }
 
-/// Whether the rows of a task differ in reading any of the lanes' keys, beyond what `QueryRow::sees` says.
+/// Whether some row of a task may not read one of the lanes' keys, beyond what `QueryRow::sees` says.
 KVSTORE_DEVICE bool is_disputed(const AttendLaunch& launch, const Task& task, int key) {
   if (launch.choice.skippable == nullptr && !launch.params.scoring.exact.tokens) return false;
-  return ballot(key >= 0 && (task.disputed.holds(key) || task.filters_passing(key) < 3)) != 0;
+  return ballot(key >= 0 && (!task.undisputed.holds(key) || task.filters_passing(key) < 3)) != 0;
 }
 
 KVSTORE_DEVICE TileFilter filter_of(const AttendLaunch& launch, const Task& task, int token) {
@@ -119,7 +119,7 @@ KVSTORE_DEVICE void plan_task(const AttendLaunch& launch, int64_t at) {
     Task& task = *shared_at<Task>(0);
     task = launch.split ? split_task(launch.params, launch.splits, grid_index(), at)
                         : whole_task(launch.params, launch.shape, launch.verdicts, grid_index());
-    if (task.queries.rows > 0) task.divide_keys(launch.params, launch.choice);
+    if (task.queries.rows > 0) task.divide_keys({launch.params, launch.shape, task.queries.seq}, launch.choice);
   }
   sync_threads();
 }

@@ -121,6 +121,14 @@ struct Jobs {
     return sequence.part_of(keys, token, count, on_copies);
   }
 
+  /// Keys that every row of `block` reads from this kind of pool. A split job also walks those of other rows.
+  KVSTORE_DEVICE KeyRange undisputed_keys(const QueryBlock& block) const {
+    if (!params.scoring.exact.tokens) return {0, sequence.length};
+    const int count = block.token(block.rows - 1) - block.first_token + 1;
+    const KeyRange disputed = sequence.disputed_keys(block.first_token, count);
+    return on_copies ? KeyRange{disputed.end, sequence.length} : KeyRange{0, disputed.begin};
+  }
+
   /// Where keys are split, every job of a sequence has as many tiles.
   KVSTORE_DEVICE KeyWalk split_keys(const QueryBlock& block) const {
     if (!listed) return dense_keys(0, sequence.new_tokens - 1);
@@ -166,18 +174,16 @@ struct Task {
   int slice = 0;
   int64_t partial_row = -1;  // -1: the task is the whole job
   int64_t next = -1;         // the worker's next tile among all; -1: none
-  KeySpan disputed;          // keys that only some of the queries read from their copies
+  KeySpan undisputed;        // see Jobs::undisputed_keys
   TileFilter filters[3];     // of the tiles of queries that its rows, at most 128, can lie in
 
   /// Works out the last two.
-  KVSTORE_DEVICE void divide_keys(const AttendParams& params, const TileChoice& choice) {
-    const Sequence sequence(params.scoring, params.paging, queries.seq);
+  KVSTORE_DEVICE void divide_keys(const Jobs& jobs, const TileChoice& choice) {
     const int last = queries.token(queries.rows - 1);
-    if (params.scoring.exact.tokens)
-      disputed = KeySpan::of(sequence.disputed_keys(queries.first_token, last - queries.first_token + 1));
+    undisputed = KeySpan::of(jobs.undisputed_keys(queries));
     for (int i = 0; i < 3 && choice.skippable != nullptr; ++i) {
       const int token = lesser(queries.first_token + i * kPrefillTile, last);
-      filters[i] = choice.filter(sequence, token, queries.kv_head, params.k_pool.heads);
+      filters[i] = choice.filter(jobs.sequence, token, queries.kv_head, jobs.params.k_pool.heads);
     }
   }
 

@@ -52,6 +52,17 @@ def test_shapes_and_split_keys(backend, options):
     batch.check([3, 50], precise=True)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("exact_tokens", [1, 20, 70])
+@pytest.mark.parametrize("new_tokens", [9, 40, 100, 140])
+def test_no_key_is_read_from_both_pools(backend, new_tokens, exact_tokens):
+    """Zero queries weigh all keys alike, so the LSE counts them. Short neighbours make a GPU cut the rows finely."""
+    batch, counts = ExactBatch(backend, [1] * 7 + [200], exact_tokens=exact_tokens), [1] * 7 + [new_tokens]
+    _, lse = batch.check(counts, torch.zeros_like(batch.queries(sum(counts), torch.float32)))
+    keys = torch.arange(201.0 - new_tokens, 201)[:, None].expand_as(lse[7:])
+    torch.testing.assert_close(lse[7:].exp(), keys, rtol=0, atol=0.4)
+
+
 def test_a_hidden_nan_spoils_neither_part(backend):
     batch = ExactBatch(backend)
     k, v = batch.tokens(200)
