@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import kvstore
 from tests.support import reference
-from tests.support.accuracy import FORMATS, assert_attention, assert_same
-from tests.support.batch import Batch, assert_mean_positions, ramp
+from tests.support.accuracy import FORMATS, QUANTIZED_FORMATS, assert_attention, assert_same, format_pair
+from tests.support.batch import Batch, ExactBatch, assert_mean_positions, ramp
 from tests.support.random_options import NAMES, RandomOptions, rope_tables, tree_mask
 
 
@@ -51,12 +51,15 @@ def cases(draw):
     formats = st.sampled_from(FORMATS)
     shape["v_from_k"] = draw(st.integers(0, 5)) == 5
     shape["kv_dtype"] = draw(formats if shape["v_from_k"] else formats | st.tuples(formats, formats))
-    return lengths, counts, shape, draw(st.lists(st.sampled_from(NAMES), unique=True)), draw(st.integers(0, 2**16))
+    if set(format_pair(shape["kv_dtype"])) & set(QUANTIZED_FORMATS) and draw(st.booleans()):
+        shape["exact_tokens"] = draw(st.sampled_from([1, 20, 128]))
+    names = st.lists(st.sampled_from(NAMES), unique=True, max_size=draw(st.sampled_from([1, len(NAMES)])))
+    return lengths, counts, shape, draw(names), draw(st.integers(0, 2**16))
 
 
 def check_case(backend, lengths, counts, shape, names, seed):
     torch.manual_seed(seed)
-    batch = Batch(backend, lengths, **shape)
+    batch = (ExactBatch if "exact_tokens" in shape else Batch)(backend, lengths, **shape)
     batch.check(counts, **RandomOptions(batch, counts, seed).draw(names))
 
 
