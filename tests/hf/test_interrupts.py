@@ -94,7 +94,7 @@ def test_ctrl_c_on_any_line_of_a_step_loses_no_token(points):
         return lines
 
     lines = interrupted(None)
-    for line in range(1, lines, lines // points):
+    for line in [*range(1, lines, lines // points), *range(lines - 12, lines)]:  # The last ones hand the tokens over.
         interrupted(line)
 
 

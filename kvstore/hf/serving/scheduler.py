@@ -164,12 +164,24 @@ class Scheduler:
         vars(error)["request"], self._errors[request.number] = request.number, error
         self._failed.add(request.number)
 
-    @torch.no_grad()
     def step(self) -> list[tuple[int, Tokens, bool]]:
         """Run one forward pass; return (request, new_token_ids, finished) for each request with news.
 
         A request that fails is ended, and its error raised. The other requests' news comes with the next step.
         """
+        self._advance()
+        if self._errors:
+            raise self._errors.pop(next(iter(self._errors)))
+        news = self._news
+        try:  # Nothing may run after this, not even a decorator: a Ctrl-C there would lose the news.
+            self._news = []
+            return news
+        except KeyboardInterrupt:
+            self._news = news
+            raise
+
+    @torch.no_grad()
+    def _advance(self) -> None:
         start = time.perf_counter()
         # Logits and news wait on the scheduler, so that a step that was interrupted is finished by the next one.
         waits = any(request.logits is not None or request.report is not None for request in self._running.values())
@@ -186,12 +198,6 @@ class Scheduler:
             self._leave(reports)
         self._sweep()
         self._stats.seconds += time.perf_counter() - start
-        if self._errors:
-            raise self._errors.pop(next(iter(self._errors)))
-        try:
-            return self._news
-        finally:
-            self._news = []
 
     def _leave(self, requests: Iterable[Request]) -> None:
         """Give the prefix cache each prompt that has just been read, and each whole text."""
