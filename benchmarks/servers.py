@@ -92,7 +92,7 @@ def agent(suite: Suite) -> None:
             (template := Path(folder, "template.jinja")).write_text(tokenizer.chat_template)
             flags = f"--host 127.0.0.1 -c 8192 -np 1 -t {torch.get_num_threads()} --device none --jinja".split()
             commands["llama.cpp"] = ["llama-server", "-m", path, "--chat-template-file", template, *flags]
-        else:
+        elif suite.wants("llama.cpp"):
             suite.note_absent("llama.cpp", AbsentError("llama.cpp's llama-server is not on the PATH"))
         ms = {name: _trace(suite, name, own, Path(folder, name)) for name, own in commands.items() if suite.wants(name)}
     for peer in ("transformers", "llama.cpp"):
