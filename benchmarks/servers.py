@@ -1,6 +1,5 @@
 """`kvstore serve` beside plain `transformers serve` and llama.cpp's server, through the `openai` client."""
 
-import shutil
 import sys
 import tempfile
 import time
@@ -80,20 +79,34 @@ def _trace(suite: Suite, name: str, command: list[Any], log: Path) -> float:
     return suite.add(Timing.of(f"{name}: all turns", [sum(wholes)], None))
 
 
+def _transformers_command() -> list[Any]:
+    """In float32, which is faster on a CPU without bf16 instructions."""
+    flags = ["--host", "127.0.0.1", "--device", "cpu", "--dtype", "float32"]
+    return [Path(sys.executable).with_name("transformers"), "serve", LONG_MODEL, *flags]
+
+
+def _llama_command(folder: Path) -> list[Any]:
+    llama_cpp.require("llama-server")
+    model, tokenizer = load_model(torch.float32, LONG_MODEL), load_tokenizer(LONG_MODEL)
+    llama_cpp.convert(model, tokenizer, path := folder / "model.gguf")
+    (template := folder / "template.jinja").write_text(tokenizer.chat_template)
+    flags = f"--host 127.0.0.1 -c 8192 -np 1 -t {torch.get_num_threads()} --device none --jinja".split()
+    return ["llama-server", "-m", path, "--chat-template-file", template, *flags]
+
+
 def agent(suite: Suite) -> None:
     """granite-4.0-350m behind each server: ten turns of an agent, after a system prompt of 2,000 tokens."""
     with tempfile.TemporaryDirectory() as folder:
-        stock = [Path(sys.executable).with_name("transformers"), "serve", LONG_MODEL, "--host", "127.0.0.1"]
-        commands = {"kvstore": kvstore_command(LONG_MODEL), "transformers": [*stock, "--device", "cpu"]}
-        commands["transformers"] += ["--dtype", "float32"]  # which is faster on a CPU without bf16 instructions
-        if shutil.which("llama-server") and suite.wants("llama.cpp"):
-            model, tokenizer = load_model(torch.float32, LONG_MODEL), load_tokenizer(LONG_MODEL)
-            llama_cpp.convert(model, tokenizer, path := Path(folder, "model.gguf"))
-            (template := Path(folder, "template.jinja")).write_text(tokenizer.chat_template)
-            flags = f"--host 127.0.0.1 -c 8192 -np 1 -t {torch.get_num_threads()} --device none --jinja".split()
-            commands["llama.cpp"] = ["llama-server", "-m", path, "--chat-template-file", template, *flags]
-        elif suite.wants("llama.cpp"):
-            suite.note_absent("llama.cpp", AbsentError("llama.cpp's llama-server is not on the PATH"))
-        ms = {name: _trace(suite, name, own, Path(folder, name)) for name, own in commands.items() if suite.wants(name)}
+        commands = {
+            "kvstore": lambda: kvstore_command(LONG_MODEL),
+            "transformers": _transformers_command,
+            "llama.cpp": lambda: _llama_command(Path(folder)),
+        }
+        ms = dict.fromkeys(commands, torch.nan)
+        for name in filter(suite.wants, commands):
+            try:
+                ms[name] = _trace(suite, name, commands[name](), Path(folder, name))
+            except AbsentError as error:
+                suite.note_absent(name, error)
     for peer in ("transformers", "llama.cpp"):
-        suite.judge(f"speed over {peer}", ms.get(peer, torch.nan) / ms.get("kvstore", torch.nan), ">", 1)
+        suite.judge(f"speed over {peer}", ms[peer] / ms["kvstore"], ">", 1)

@@ -23,9 +23,9 @@ class Answer(NamedTuple):
     token_ms: float  # for each new token after the first
 
 
-def require() -> None:
-    if shutil.which(PROGRAM) is None:
-        raise AbsentError(f"llama.cpp's {PROGRAM} is not on the PATH")
+def require(program: str = PROGRAM) -> None:
+    if shutil.which(program) is None:
+        raise AbsentError(f"llama.cpp's {program} is not on the PATH")
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, splitting: str) -> None:
