@@ -51,6 +51,21 @@ def test_wide_channels_hurt_less_than_in_q4_0(backend):
     assert output_error(backend, widen) < output_error(backend, widen, "q4_0")
 
 
+@pytest.mark.parametrize(
+    ("length", "head_dim", "sharpness", "softcap"),
+    [(11, 8, 1, 0.0), (82, 32, 2, 0.0), (400, 64, 3, 0.0), (400, 128, 3, 0.0), (400, 64, 3, 30.0)],
+)
+@pytest.mark.emulated
+def test_rounding_keeps_its_promise_where_few_errors_meet(backend, length, head_dim, sharpness, softcap):
+    """One head, which is narrow or attends to a few keys. Each query is judged alone, as in a step of decoding."""
+    torch.manual_seed(0)
+    batch = Batch(backend, kv_dtype="rot4", heads=1, kv_heads=1, head_dim=head_dim)
+    given = [batch.tokens(length)]
+    batch.add(*given[0])
+    for _ in range(40):
+        batch.check([1], given=given, scale=sharpness * head_dim**-0.5, softcap=softcap)
+
+
 @pytest.mark.parametrize("head_dim", [1, 3, 24, 59, 80, 96, 100, 192, 576])
 @pytest.mark.emulated
 def test_any_head_size_keeps_offset_keys(backend, head_dim):

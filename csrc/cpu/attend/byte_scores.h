@@ -12,14 +12,15 @@ namespace {
 class ByteScorer {
  public:
   /// `queries` [rows, padded channels] are scaled and rotated. They must outlive the scorer.
-  ByteScorer(const Pool& pool, const float* queries, int rows)
+  /// `always_twice`: every key gets the second product.
+  ByteScorer(const Pool& pool, const float* queries, int rows, bool always_twice)
       : pool_(pool),
         groups_(pool.layout.groups),
         queries_(queries),
         rows_(rows),
         terms_(2 * int64_t{rows} * groups_),
         scales_(scale_count(pool.layout) * kTile),
-        most_product_(kMostError /
+        most_product_((always_twice ? 0.0f : kMostError) /
                       (0.6f * static_cast<float>(zero_level(pool.format)) * sqrtf(static_cast<float>(groups_)))) {
     for_each_term([&](const float* x, Terms& terms) {
       quantize(x, zero_level(pool.format), terms);
@@ -45,6 +46,28 @@ class ByteScorer {
         add_products<true>(codec, count, first_row, rows_, scores, idle);
       }
     });
+  }
+
+  /// What rounding took from one score of the tile that was scored last.
+  __attribute__((noinline)) float missed(const TileRows& tile, int64_t row, int t) const {
+    Vec sum{};
+    with_format(pool_.format, [&](auto format) {
+      if constexpr (is_rotated(format.value)) {
+        const TileCodec<format.value> codec{tile.rows, pool_.layout, scales_.data()};
+        for (int group = 0; group < groups_; ++group) {
+          const Terms& terms = terms_[int64_t{group} * rows_ + row];
+          if (scales_[group * kTile + t] * terms.unit > most_product_) continue;  // it had the second product
+          uint32_t nibbles[4];
+          float key[kGroup];
+          float rest[kGroup];
+          read_nibbles<code_bits(format.value)>(tile.rows[t], pool_.layout, group, nibbles);
+          codec.decode(t, group, reinterpret_cast<const uint8_t*>(nibbles), key);
+          find_rest(queries_ + (row * groups_ + group) * kGroup, terms, rest);
+          for (int c = 0; c < kGroup; c += kLanes) sum = fma(load(rest + c), load(key + c), sum);
+        }
+      }
+    });
+    return sum_of(sum);
   }
 
  private:
@@ -78,6 +101,10 @@ class ByteScorer {
     }
   }
 
+  KVSTORE_INLINE static void find_rest(const float* x, const Terms& terms, float* rest) {
+    for (int c = 0; c < kGroup; ++c) rest[c] = x[c] - terms.unit * static_cast<float>(terms.steps[c]);
+  }
+
   /// Whether some key of the tile needs the second product. Its terms are made when first needed.
   bool needs_rests() {
     Vec tops[4] = {};
@@ -89,7 +116,7 @@ class ByteScorer {
     if (std::exchange(has_rests_, true)) return true;
     for_each_term([&](const float* x, Terms& first) {
       float rest[kGroup];
-      for (int c = 0; c < kGroup; ++c) rest[c] = x[c] - first.unit * static_cast<float>(first.steps[c]);
+      find_rest(x, first, rest);
       quantize(rest, zero_level(pool_.format), (&first)[int64_t{rows_} * groups_]);
     });
     return true;

@@ -104,6 +104,7 @@ class ScoredTiles {
     return (static_cast<float>(band_.begin) + done * static_cast<float>(band_.size())) /
            static_cast<float>(queries_.rows);
   }
+  const Scorer& scorer() const { return scorer_; }
   const Passes& passes() const { return passes_; }
 
  private:

@@ -55,7 +55,8 @@ class Scorer {
       if (is_rotated(pool_.format) && !params.scoring.rope_cos) rotate(query, channels_);
     }
     if (is_rotated(pool_.format) && !precise) {
-      bytes_.emplace(pool_, prepared_.data(), rows_);
+      // What a score missed cannot be added once it is capped.
+      bytes_.emplace(pool_, prepared_.data(), rows_, params.scoring.softcap != 0.0f);
       return;
     }
     if (is_quantized(pool_.format) && !precise && fits_16_bits()) {
@@ -101,6 +102,9 @@ class Scorer {
       }
     });
   }
+
+  /// The route whose scores are rough, if it was chosen.
+  const ByteScorer* bytes() const { return bytes_ ? &*bytes_ : nullptr; }
 
 #ifdef KVSTORE_BF16_DOT
   /// The route that can also score a band of rows at a time, if it was chosen.

@@ -1,6 +1,7 @@
 // The one attention computation: for each tile, score, modify, fold into the softmax, add the values.
 #pragma once
 
+#include "cpu/attend/heavy_keys.h"
 #include "cpu/attend/scored_tiles.h"
 #include "cpu/attend/softmax.h"
 #include "cpu/attend/values.h"
@@ -19,10 +20,12 @@ class TaskRun {
         channels_(channels),
         width_(width),
         totals_(int64_t{queries_.rows} * width),
-        tiles_(queries_, keys,
-               {params.precise, params.latent ? nullptr : &params.v_pool, params.relative_values.given, side_by_side}),
+        tiles_(
+            queries_, keys,
+            {is_precise(params), params.latent ? nullptr : &params.v_pool, params.relative_values.given, side_by_side}),
         softmax_(queries_.rows),
-        values_(params, channels, queries_.rows) {
+        values_(params, channels, queries_.rows, is_precise(params)) {
+    if (tiles_.scorer().bytes() != nullptr) heavy_.emplace(queries_.rows);
     std::fill_n(totals_.data(), int64_t{queries_.rows} * width, 0.0f);
   }
 
@@ -38,6 +41,7 @@ class TaskRun {
     const TileRows& values = params_.latent ? tile.k : tile.v;
     for (bool is_first = true; tiles_.score_band(ahead); is_first = false) {
       const KeyRange band = tiles_.band();
+      if (heavy_) correct_heavy_keys(band);
       fold(band, ahead);
       if (params_.relative_values) add_relative_values();
       if (is_first) values_.load_tile(values, tile.keys.count);
@@ -76,6 +80,18 @@ class TaskRun {
   float* totals(int64_t row) const { return &totals_[row * width_]; }
 
  private:
+  /// In a head of one group, too few errors meet for the byte products of a rotated format to even out.
+  static bool is_precise(const AttendParams& params) {
+    const bool has_rotated = is_rotated(params.k_pool.format) || is_rotated(params.v_pool.format);
+    return params.precise || (has_rotated && lesser<int64_t>(params.q.channels(), params.out.channels()) <= kGroup);
+  }
+
+  void correct_heavy_keys(KeyRange band) {
+    const ByteScorer& scorer = *tiles_.scorer().bytes();
+    for (auto row = static_cast<int>(band.begin); row < band.end; ++row)
+      heavy_->correct(row, tiles_.scores(row), softmax_, [&](int t) { return scorer.missed(tiles_.tile().k, row, t); });
+  }
+
   void fold(KeyRange band, Lookahead& ahead) {
 #ifdef KVSTORE_BF16_DOT
     if (values_.takes_pairs()) return fold<Weights::kPairs>(band, ahead);
@@ -114,6 +130,7 @@ class TaskRun {
   ScoredTiles tiles_;
   OnlineSoftmax softmax_;
   ValueAdder values_;
+  std::optional<HeavyKeys> heavy_;
   std::unique_ptr<TaskRun> copies_;
 };
 

@@ -44,10 +44,10 @@ __attribute__((noinline)) void add_rows(const uint8_t* const* values, int64_t co
 class ValueAdder {
  public:
   /// `channels`: the leading ones to add, in whole groups.
-  ValueAdder(const AttendParams& params, int channels, int rows)
+  ValueAdder(const AttendParams& params, int channels, int rows, bool precise)
       : pool_(params.v_pool), channels_(channels), rows_(rows) {
     const Format format = pool_.format;
-    const bool may_round = !params.precise && !pool_.centred();
+    const bool may_round = !precise && !pool_.centred();
 #ifdef KVSTORE_BF16_DOT
     // Quantized values lose far more than this rounding does; f16, f32 and centred keys would notice it.
     bf16_pairs_ = params.q.dtype == Dtype::kBf16 && may_round && rows > kDecodeRows && !params.relative_values &&
