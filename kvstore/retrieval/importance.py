@@ -46,10 +46,12 @@ def checked_importance(values: Any, length: int, kv_heads: int, device: torch.de
 @torch.no_grad()
 def observe(pool: Pool, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]) -> None:
     """Add the queries' dense attention weights to each key's importance."""
-    lse = pool.attend(layer, step, q, {**arguments, "exact_tokens": None})[1]  # of the scores that are summed below
+    # Both passes must see the same scores. In rotated formats, `attend` would refine some of the rounded ones.
+    precise = arguments.get("precise", False) or any(name.startswith("rot") for name in pool.geometry.formats)
+    lse = pool.attend(layer, step, q, {**arguments, "exact_tokens": None, "precise": precise})[1]
     mass = lse.new_empty(step.shape.batch, q.shape[1], step.longest)
     inputs = q, pool.storage[layer].k_pool, lse, step.block_table, step.cache_seqlens, step.cu_seqlens_q
-    scoring = {"precise": arguments.get("precise", False), **scoring_arguments(arguments)}
+    scoring = {"precise": precise, **scoring_arguments(arguments)}
     call(torch.ops.kvstore._mass.default, mass, *inputs, pool.geometry.formats[0], **scoring)
     totals: dict[Sequence, torch.Tensor] = {}
     for span, added in zip(step.spans, mass, strict=False):

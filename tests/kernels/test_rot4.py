@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import kvstore
 from tests.support import reference
 from tests.support.accuracy import assert_same, relative_rms
 from tests.support.batch import Batch
@@ -64,6 +65,14 @@ def test_rounding_keeps_its_promise_where_few_errors_meet(backend, length, head_
     batch.add(*given[0])
     for _ in range(40):
         batch.check([1], given=given, scale=sharpness * head_dim**-0.5, softcap=softcap)
+
+
+@pytest.mark.parametrize("kv_dtype", ["rot4", ("q8_0", "rot4")])
+@pytest.mark.parametrize("head_dim", [32, 128])
+def test_the_observed_weights_of_a_sharp_query_sum_to_one(backend, kv_dtype, head_dim):
+    batch = Batch(backend, [400], kv_dtype, heads=16, head_dim=head_dim, sparse=kvstore.Sparse(selector="important"))
+    batch.cache.observe(0, batch.cache.view(batch.seqs, [1]), 3 * batch.queries(1))
+    torch.testing.assert_close(batch.cache.importance(0, batch.seqs[0]).sum(0), torch.ones(16), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("head_dim", [1, 3, 24, 59, 80, 96, 100, 192, 576])
