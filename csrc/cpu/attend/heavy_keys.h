@@ -14,15 +14,12 @@ class HeavyKeys {
   /// Adds `missed(t)` to each heavy one of a row's kTile `scores`, which `softmax` has yet to fold.
   template <class Missed>
   KVSTORE_INLINE void correct(int row, float* scores, const OnlineSoftmax& softmax, const Missed& missed) {
-    Vec top = splat(-kInfinity);
-    for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
+    const Vec top = top_of_tile(scores);
     if (lanes_above(top, splat(bars_[row])) == 0) return;
     bars_[row] = bar_for(scores, largest_of(top), softmax.state(row));
-    for (int t = 0; t < kTile; t += kLanes) {
-      for (uint32_t heavy = lanes_above(load(scores + t), splat(bars_[row])); heavy != 0; heavy &= heavy - 1) {
-        const int key = t + std::countr_zero(heavy);
-        scores[key] += missed(key);
-      }
+    for (uint64_t heavy = scores_above(scores, bars_[row]); heavy != 0; heavy &= heavy - 1) {
+      const int t = std::countr_zero(heavy);
+      scores[t] += missed(t);
     }
   }
 

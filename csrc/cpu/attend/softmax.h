@@ -19,8 +19,7 @@ class OnlineSoftmax {
   /// Replaces a row's kTile scores by weights. Where the maximum moves, rescales the row's `count` earlier `totals`.
   template <Weights kWeights = Weights::kExact>
   KVSTORE_INLINE void fold(int64_t row, float* scores, float* totals, int count) {
-    Vec top = splat(-kInfinity);
-    for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
+    const Vec top = top_of_tile(scores);
     float max = maxima_[row];
     Vec sum = load(&sums_[row * kLanes]);
     if (lanes_above(top, splat(max)) != 0) {

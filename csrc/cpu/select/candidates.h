@@ -199,19 +199,10 @@ class Scan {
     return open;
   }
 
-  KVSTORE_INLINE static uint64_t scores_above(const float* scores, float threshold) {
-    uint64_t above = 0;
-    KVSTORE_UNROLL
-    for (int t = 0; t < kTile; t += kLanes) above |= uint64_t{lanes_above(load(scores + t), splat(threshold))} << t;
-    return above;
-  }
-
   /// Hides the keys that are not `open`.
   static Vec best_of_lanes(uint64_t open, float* scores) {
     for (uint64_t closed = ~open; closed != 0; closed &= closed - 1) scores[__builtin_ctzll(closed)] = -kInfinity;
-    Vec top = splat(-kInfinity);
-    for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
-    return top;
+    return top_of_tile(scores);
   }
 
   /// One row's candidates in one tile.

@@ -54,6 +54,21 @@ KVSTORE_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 KVSTORE_INLINE float sum_of(Vec x) { return sum_each(x, x, x, x)[0]; }
 
+/// Each lane's largest among a tile of scores, NaN aside.
+KVSTORE_INLINE Vec top_of_tile(const float* scores) {
+  Vec top = splat(-kInfinity);
+  for (int t = 0; t < kTile; t += kLanes) top = larger(load(scores + t), top);
+  return top;
+}
+
+/// A bit for each key of a tile.
+KVSTORE_INLINE uint64_t scores_above(const float* scores, float threshold) {
+  uint64_t above = 0;
+  KVSTORE_UNROLL
+  for (int t = 0; t < kTile; t += kLanes) above |= uint64_t{lanes_above(load(scores + t), splat(threshold))} << t;
+  return above;
+}
+
 /// No lane is NaN.
 KVSTORE_INLINE float largest_of(Vec x) {
   Four top = {x[0], x[1], x[2], x[3]};
