@@ -1,4 +1,4 @@
-"""The models and prompts behind the `PagedCache` files in tests/saved, which the first release wrote."""
+"""The models and prompts behind the `PagedCache` files and prefix directories in tests/saved, which releases wrote."""
 
 import peft
 import torch
@@ -16,7 +16,10 @@ CASES = {
     "hybrid": ("qwen3_next", {}),
     "latent": ("deepseek_v3", {}),
     "adapter": ("llama", {}),
+    "copies": ("llama", {"kv_dtype": "rot4", "exact_tokens": 16}),
 }
+FORMAT_1 = [name for name in CASES if name != "copies"]
+FORMAT_2 = ["sparse", "streaming", "sliding", "hybrid", "adapter", "copies"]
 
 
 def _pattern(count, offset):
@@ -44,3 +47,26 @@ def prompt(slots=45):
 
 def fill(name, model):
     return PagedCache(model).prefill(model, **prompt(40))
+
+
+def text(length):
+    return 3 + _pattern(length, 5)[None] % 90
+
+
+def fill_forks(model):
+    """Two rows that share a start, with checkpoints behind them where the model needs any."""
+    cache = PagedCache(model).prefill(model, text(50))
+    cache.batch_repeat_interleave(2)
+    with torch.no_grad():
+        model(torch.tensor([[7] * 12, [8] * 12]), cache=cache)
+    return cache
+
+
+def with_prefixes(name, directory):
+    """The rotary frequencies enter a prefix's name, so they must not depend on the CPU's rounding either."""
+    model = model_for(name)
+    for buffer_name, frequencies in model.named_buffers():
+        if buffer_name.endswith("inv_freq"):
+            frequencies.copy_(torch.tensor([0.5**pair for pair in range(len(frequencies))]))
+    prefixes = kvstore.PrefixCache(1e8, directory=directory)
+    return kvstore.patch(model, **CASES[name][1], prefix_cache=prefixes), prefixes

@@ -1,22 +1,27 @@
-"""`PagedCache` files of the first release open whole, and only in the model that made them."""
+"""The files and prefix directories that releases wrote open whole, and only in the model that made them."""
 
-import pickle
-import re
+import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 from kvstore.hf import PagedCache
-from kvstore.hf.model import linears
-from kvstore.hf.model.layout import patch_of
 from tests.hf.models import assert_same_run, count_tokens, prompt_tokens, run
-from tests.hf.released import CASES, fill, model_for, prompt
+from tests.hf.released import CASES, FORMAT_1, FORMAT_2, fill, fill_forks, model_for, prompt, text, with_prefixes
 
 SAVED = Path(__file__).parents[1] / "saved"
 
 
-@pytest.mark.parametrize("name", CASES)
+def assert_same_answer(name, found, expected):
+    if "kv_dtype" in CASES[name][1]:  # another CPU may round a key to the neighbouring step
+        torch.testing.assert_close(found.logits[0], expected.logits[0], atol=0.01, rtol=0)
+    else:
+        assert_same_run(found, expected)
+
+
+@pytest.mark.parametrize("name", FORMAT_1)
 def test_a_released_file_goes_on_as_a_new_cache_does(name):
     model = model_for(name)
     loaded, made = PagedCache.load(SAVED / f"format1-paged-{name}.safetensors", model), fill(name, model)
@@ -25,11 +30,7 @@ def test_a_released_file_goes_on_as_a_new_cache_does(name):
     found = run(model, **prompt(), cache=loaded)
     # Retrieval observes a prompt's last queries anew.
     assert prompt_tokens(counts, rows=2) == 2 * (45 if "sparse" in options else 5)
-    expected = run(model, **prompt(), cache=made)
-    if "kv_dtype" in options:  # another CPU may round a key to the neighbouring step
-        torch.testing.assert_close(found.logits[0], expected.logits[0], atol=0.01, rtol=0)
-    else:
-        assert_same_run(found, expected)
+    assert_same_answer(name, found, run(model, **prompt(), cache=made))
 
 
 def test_a_released_file_is_refused_by_other_weights():
@@ -48,15 +49,23 @@ def test_a_released_file_opens_under_a_config_with_a_new_field_on_request():
     assert PagedCache.load(path, model, check_config=False).get_seq_length() == 40
 
 
-@pytest.mark.parametrize(("name", "old"), [("sparse", "sparse"), ("streaming", "streaming"), ("latent", "hf.latent")])
-def test_a_patched_model_that_the_first_release_pickled_runs(name, old):
-    """A real one would be tied to one transformers, so a new pickle gets the old names and loses the new fields."""
+@pytest.mark.parametrize("name", FORMAT_2)
+def test_a_file_of_format_2_keeps_its_shared_blocks_and_rolls_back_to_its_prompt(name):
     model = model_for(name)
-    expected = run(model, **prompt())
-    del vars(patch_of(model).options)["compile"], model.forward.compiles
-    linears.remove(model)
-    data = re.sub(rb"kvstore\.hf\.(model|step)\.", b"kvstore.hf.", pickle.dumps(model, protocol=3))
-    data = data.replace(b"kvstore.retrieval.settings\n", b"kvstore.sparse\n")
-    data = data.replace(b"kvstore.options\n", b"kvstore.streaming\n")
-    assert f"kvstore.{old}\n".encode() in data
-    assert_same_run(run(pickle.loads(data), **prompt()), expected)
+    loaded, made = PagedCache.load(SAVED / f"format2-paged-{name}.safetensors", model), fill_forks(model)
+    assert loaded.token_ids == made.token_ids
+    assert name == "streaming" or loaded.stats().used_bytes == made.stats().used_bytes  # rows keep their own sinks
+    counts, found = count_tokens(model), run(model, text(60), cache=loaded)
+    assert prompt_tokens(counts) == (60 if name == "sparse" else 10)
+    assert_same_answer(name, found, run(model, text(60)))
+
+
+@pytest.mark.parametrize("name", FORMAT_2)
+def test_a_released_prefix_directory_still_hits(name, tmp_path, monkeypatch):
+    directory = shutil.copytree(SAVED / "format2-prefixes" / name, tmp_path / name)
+    model, prefixes = with_prefixes(name, directory)
+    settings = json.loads((directory / "config.json").read_text())  # a later transformers may have more
+    monkeypatch.setattr(type(model.config), "to_dict", lambda _: settings)
+    found = run(model, text(300))
+    assert prefixes.stats().hit_tokens == {"sparse": 170, "hybrid": 70}.get(name, 64)
+    assert_same_answer(name, found, run(model, text(300), cache=PagedCache(model)))
