@@ -1,7 +1,6 @@
 """A paged, quantized, retrieval-sparse KV cache with flash decoding for PyTorch."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 import torch  # noqa: F401 (the extension needs its libraries loaded)
@@ -27,9 +26,9 @@ from .retrieval.settings import Sparse
 if TYPE_CHECKING:
     from . import distributed as distributed
     from . import hf as hf
+    from .engine.prefixes.cache import PrefixCache as PrefixCache
     from .hf.patch import patch as patch
     from .hf.patch import unpatch as unpatch
-    from .hf.prefix.cache import PrefixCache as PrefixCache
 
 # `patch`, `unpatch`, `PrefixCache` and `hf` are public too, but `import *` must not need transformers.
 __all__ = [
@@ -55,11 +54,6 @@ __all__ = [
     "info",
     "merge_states",
 ]
-
-# Where pickles from the first release look for these.
-sys.modules.update(
-    {f"{__name__}.{kind.__name__.lower()}": sys.modules[kind.__module__] for kind in (Sparse, Streaming)}
-)
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from .blocks.geometry import Geometry
 from .blocks.host import HOST
 from .blocks.pool import Pool, Storage
 from .blocks.sequences import Growth
-from .blocks.step import Span, Step, StepShape
+from .blocks.step import Span, Step, StepShape, state_of
 from .errors import checked_int, checked_range, checked_start
 from .files.container import FilePath
 from .files.sequence import export_sequence, import_sequence, read_sequence_file, write_sequence_file
@@ -26,7 +26,7 @@ from .options import AttendOptions, as_float32, moved, operator_arguments
 from .retrieval import importance
 from .retrieval.selection import Queries, Retrieval, recall_of
 from .retrieval.settings import Sparse, selector_of
-from .retrieval.state import Importance, state_of
+from .retrieval.state import Importance
 
 
 @dataclass(frozen=True)
@@ -147,6 +147,7 @@ class KVCache:
         self.sequences.extend(growth)
         if out is None:
             return self._plan(growth, flags, True).send(self.device)
+        out.layer_choice = None
         vars(out).update(vars(self._plan(growth, flags, True, out.shape).send(self.device, out.staging)))
         return out
 
@@ -168,7 +169,7 @@ class KVCache:
         self.pool.reserve(1)
         spans = [Span.at_end(sequence, count, flag) for (sequence, count), flag in zip(growth, decode, strict=True)]
         step = Step(self.sequences, spans, writes, static)
-        step.static, step.notes["copy blocks"] = static is not None, self.pool.copies and self.pool.copies.blocks
+        step.static, step.copy_blocks = static is not None, self.pool.copies.blocks if self.pool.copies else 0
         return self.retrieval.plan(step, self.retrieval.sparse) if self.retrieval else step
 
     def _require_fit(self, step: Any, growth: Growth) -> None:
@@ -187,7 +188,7 @@ class KVCache:
         """A CUDA graph that was recorded with a static step holds the addresses of the copies, which have no cap."""
         if self.pool.copies and self.device.type != "cpu":
             self.sequences.extend(growth, check_only=True)
-            if self.pool.copies.blocks != step.notes["copy blocks"]:
+            if self.pool.copies.blocks != step.copy_blocks:
                 raise ValueError("the pool of exact copies has grown: make a new static_step, and record again")
 
     def _inward(self, value: Any) -> Any:

@@ -147,10 +147,6 @@ class CopiedSequences(Sequences):
         child.copy = parent.copy and self.copies.fork(parent.copy, child.length)
         return child
 
-    def borrow(self, frozen: Sequence, length: int) -> Sequence:
-        self.copies.allocator.spans_caches = True
-        return super().borrow(frozen, length)
-
     def truncate(self, sequence: Sequence, length: Any) -> None:
         super().truncate(sequence, length)
         sequence.gap = self.missing(sequence, sequence.length)
@@ -161,22 +157,6 @@ class CopiedSequences(Sequences):
         super().free(sequence)
         if sequence.copy:
             self.copies.free(sequence.copy)
-
-    def pin(self, sequence: Sequence) -> Sequence:
-        fork = super().pin(sequence)
-        fork.copy = sequence.copy and self.copies.pin(sequence.copy)
-        return fork
-
-    def unpin(self, fork: Sequence) -> None:
-        super().unpin(fork)
-        if fork.copy:
-            self.copies.unpin(fork.copy)
-
-    def revive(self, fork: Sequence) -> None:
-        super().revive(fork)
-        if fork.copy:
-            self.copies.revive(fork.copy)
-            self.live[fork.id].copy = self.copies.live[fork.copy.id]
 
 
 def sequences_on(pool: Pool, max_blocks: int | None, window: int | None, sink_tokens: int) -> Sequences:

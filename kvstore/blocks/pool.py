@@ -1,7 +1,7 @@
 """The tensors that hold blocks, and the operators that write and read them."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -52,6 +52,13 @@ def runs_of(blocks: Iterable[int]) -> list[list[int]]:
         else:
             runs.append([block, block + 1])
     return runs
+
+
+def trim(allocator: Allocator, discard: Callable[[int, int], None], block_bytes: int) -> None:
+    """Give the system the pages of free blocks, once they are many."""
+    if allocator.idle > max(IDLE_BYTES // block_bytes, allocator.used // 8):
+        for start, stop in runs_of(allocator.give_back()):
+            discard(start, stop)
 
 
 class Pool:
@@ -108,11 +115,9 @@ class Pool:
             tensors[-1] if len(tensors) > len(self.layouts) else None,
         )
 
-    def trim(self) -> None:
-        """Give the system the pages of free blocks, once they are many."""
-        if self.allocator.idle > max(IDLE_BYTES // self.block_bytes, self.allocator.used // 8):
-            for start, stop in runs_of(self.allocator.give_back()):
-                self.memory.discard(start, stop)
+    def release(self, blocks: "array[int]") -> None:
+        self.allocator.release(blocks)
+        trim(self.allocator, self.memory.discard, self.block_bytes)
 
     def write(
         self, layer: int, step: Step, k: torch.Tensor, v: torch.Tensor | None, starts: torch.Tensor | None = None

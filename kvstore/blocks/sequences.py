@@ -1,9 +1,7 @@
 """Which blocks belong to which sequence: growing, sharing, copying on write and releasing."""
 
-from array import array
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +9,9 @@ import torch
 
 from ..errors import LONGEST_SEQUENCE, CacheFullError, checked_bool, checked_int
 from ..native.formats import HEADER_TOKENS
+from ..retrieval.state import RetrievalState
 from .allocator import block_ids
-from .pool import Pool
+from .pool import Pool, trim
 from .staging import upload
 from .step import Sequence, Span, Step, StepShape
 
@@ -39,7 +38,6 @@ class Sequences:
         self.block_size, self.allocator = pool.block_size, pool.allocator
         self.sink_blocks = self.blocks_for(sink_tokens)
         self.live: dict[int, Sequence] = {}
-        self._used = 0  # blocks, unless the allocator `spans_caches`
         self.changes = 0  # to any sequence
         self.has_holes = False  # some sequence has had a `hole_start`
         self.next_id = 0
@@ -47,13 +45,13 @@ class Sequences:
     @property
     def used(self) -> int:
         """How many blocks the sequences have."""
-        return self._used_after(Counter()) if self.allocator.spans_caches else self._used
+        return self._used_after(Counter())
 
     def _used_after(self, leaving: Counter[int]) -> int:
-        """The same once blocks have lost these users, counted from the sequences' own tables."""
-        tables = b"".join(sequence.blocks.tobytes() for sequence in self.live.values())
-        users = np.bincount(np.frombuffer(tables, np.int32))
-        return int(np.count_nonzero(users)) - sum(int(users[block]) == lost for block, lost in leaving.items())
+        """The same once blocks have lost these holders. Another thread may ask, so the tables are copied first."""
+        tables = b"".join([sequence.blocks.tobytes() for sequence in list(self.live.values())])
+        holders = np.bincount(np.frombuffer(tables, np.int32))
+        return int(np.count_nonzero(holders)) - sum(int(holders[block]) == lost for block, lost in leaving.items())
 
     def needed_blocks(self, length: int) -> tuple[range, range]:
         """The numbers of the blocks that a sequence of that length needs to go on: the sinks', and the latest."""
@@ -100,9 +98,11 @@ class Sequences:
             raise ValueError(f"seqs is {[sequence.id for sequence in sequences]}, but must not repeat a sequence")
         return list(zip(sequences, counts, strict=True)), [checked_bool("an entry of decode", flag) for flag in flags]
 
-    def create(self) -> Sequence:
-        sequence = self.live[self.next_id] = Sequence(self.next_id)
+    def create(self, blocks: Iterable[int] = ()) -> Sequence:
+        """Return a sequence that also holds `blocks`. The caller gives it their length."""
+        sequence = self.live[self.next_id] = Sequence(self.next_id, block_ids(blocks))
         self.next_id += 1
+        self.allocator.share(sequence.blocks)
         return sequence
 
     def note_change(self, sequence: Sequence) -> None:
@@ -114,28 +114,15 @@ class Sequences:
         return range(start, (self.sink_blocks + sequence.released) * self.block_size)
 
     def _require_room(self, count: int, leaving: Counter[int]) -> None:
-        """`leaving` has the users that blocks are about to lose."""
-        left = [block for block, lost in leaving.items() if lost == self.allocator.users(block)]
-        if self.max_blocks is not None:
-            used = self._used_after(leaving) if self.allocator.spans_caches else self._used - len(left)
-            if count > (free := self.max_blocks - used):
-                raise CacheFullError(
-                    f"{count} more blocks of {self.block_size} tokens are needed, but only {free} of the "
-                    f"{self.max_blocks} that max_tokens allows are free"
-                )
-        self.pool.reserve(self.allocator.used + count - sum(not self.allocator.pins(block) for block in left))
-
-    def _take(self, count: int) -> tuple["array[int]", int]:
-        self._used += count
-        return self.allocator.take(count)
-
-    def _release(self, blocks: "array[int]") -> None:
-        self._used -= self.allocator.release(blocks)
-
-    def _is_tail_pinned(self, sequence: Sequence) -> bool:
-        """Whether appending would harm a pin. The sequence's own ends before the new tokens, so that one is safe."""
-        tail, own = sequence.blocks[-1], sequence.pinned
-        return self.allocator.pins(tail) > bool(own and own.length <= sequence.length and tail in own.blocks[-1:])
+        """`leaving` has the holders that blocks are about to lose."""
+        may_be_full = self.max_blocks is not None and self.allocator.used + count > self.max_blocks
+        if may_be_full and count > (free := (self.max_blocks or 0) - self._used_after(leaving)):
+            raise CacheFullError(
+                f"{count} more blocks of {self.block_size} tokens are needed, but only {free} of the "
+                f"{self.max_blocks} that max_tokens allows are free"
+            )
+        freed = sum(lost == self.allocator.holders[block] for block, lost in leaving.items())
+        self.pool.reserve(self.allocator.used + count - freed)
 
     def _expired_blocks(self, sequence: Sequence) -> int:
         """How many blocks have fallen behind the window of the next query."""
@@ -144,73 +131,70 @@ class Sequences:
         behind = (sequence.length - self.reach + 1 - ROLLBACK_TOKENS) // self.block_size
         return max(behind - self.sink_blocks - sequence.released, 0)
 
-    def _expire(self, sequence: Sequence, blocks: int) -> None:
-        self._release(sequence.blocks[self.sink_blocks : self.sink_blocks + blocks])
-        del sequence.blocks[self.sink_blocks : self.sink_blocks + blocks]
-        sequence.released += blocks
+    def expire(self, sequence: Sequence) -> None:
+        """Release the blocks that have fallen behind the window."""
+        if blocks := self._expired_blocks(sequence):
+            self.allocator.release(sequence.blocks[self.sink_blocks : self.sink_blocks + blocks])
+            del sequence.blocks[self.sink_blocks : self.sink_blocks + blocks]
+            sequence.released += blocks
 
     def extend(self, growth: Growth, check_only: bool = False, keep_all: bool = False) -> None:
         """Give each sequence that many more slots, which hold zeros and are its own. All or nothing.
 
         Blocks behind the window are released first, unless `keep_all`.
         """
-        plan = []
-        leaving: Counter[int] = Counter()  # users that blocks are about to lose
-        needed = 0
-        expiring = [self._expired_blocks(sequence) if count and not keep_all else 0 for sequence, count in growth]
-        for (sequence, _), expired in zip(growth, expiring, strict=True):  # first, as one may be a fork's last block
-            if expired:
+        size, holders = self.block_size, self.allocator.holders
+        expiring = [sequence for sequence, count in growth if count] if self.window and not keep_all else []
+        leaving: Counter[int] = Counter()  # holders that blocks are about to lose
+        for sequence in expiring:  # first, as one may be a fork's last block
+            if expired := self._expired_blocks(sequence):
                 leaving.update(sequence.blocks[self.sink_blocks : self.sink_blocks + expired])
-        for (sequence, count), expired in zip(growth, expiring, strict=True):
+        copied, added = [], []
+        for sequence, count in growth:
             if sequence.length + count > LONGEST_SEQUENCE:
                 raise ValueError(f"counts has {count}, which takes a sequence past {LONGEST_SEQUENCE} tokens")
-            copies = False
-            if count and sequence.length % self.block_size:
-                tail = sequence.blocks[-1]
-                copies = self.allocator.users(tail) - leaving[tail] > 1  # its last user writes in place
-                copies |= self._is_tail_pinned(sequence)
-                if copies:
-                    leaving[tail] += 1
-            added = self.blocks_for(sequence.length + count) - self.blocks_for(sequence.length)
-            needed += added + copies
-            plan.append((sequence, count, expired, copies, added))
-        if needed:
-            self._require_room(needed, leaving)
+            room = -sequence.length % size
+            if count and room and holders[tail := sequence.blocks[-1]] - leaving.get(tail, 0) > 1:
+                leaving[tail] += 1  # its last holder writes in place
+                copied.append(sequence)
+            if count > room:
+                added.append((sequence, self.blocks_for(count - room)))
+        if copied or added:
+            self._require_room(len(copied) + sum(blocks for _, blocks in added), leaving)
         if check_only:
             return
 
-        for sequence, _, expired, _, _ in plan:
-            if expired:
-                self._expire(sequence, expired)
-        self._copy_blocks([(sequence, len(sequence.blocks) - 1) for sequence, _, _, copies, _ in plan if copies])
-        used_before: list[int] = []
-        for sequence, count, _, _, added in plan:
+        for sequence in expiring:
+            self.expire(sequence)
+        self._copy_blocks([(sequence, len(sequence.blocks) - 1) for sequence in copied])
+        for sequence, count in growth:
             if count and sequence.stale_tail:
                 self.pool.clear_after(sequence.blocks[-1], sequence.length, sequence.holds_first_key)
                 sequence.stale_tail = False
-            if added:
-                blocks, recycled = self._take(added)
-                sequence.blocks.extend(blocks)
-                used_before.extend(blocks[:recycled])
             sequence.length += count
             self.note_change(sequence)
+        used_before: list[int] = []
+        for sequence, count in added:
+            blocks, recycled = self.allocator.take(count)
+            sequence.blocks.extend(blocks)
+            used_before.extend(blocks[:recycled])
         if used_before:
             self.pool.clear_blocks(used_before)
-        self.pool.trim()
+        trim(self.allocator, self.pool.memory.discard, self.pool.block_bytes)
 
     def _copy_blocks(self, places: list[tuple[Sequence, int]]) -> None:
         """Give each sequence a copy of the block in that column of its table. There is room."""
         if not places:
             return
         sources = block_ids(sequence.blocks[column] for sequence, column in places)
-        targets, _ = self._take(len(places))
+        targets, _ = self.allocator.take(len(places))
         try:
             self.pool.copy_blocks(sources, targets)
         except BaseException:
-            self._release(targets)
+            self.allocator.release(targets)
             raise
         for (sequence, column), target in zip(places, targets, strict=True):
-            self._release(sequence.blocks[column : column + 1])
+            self.allocator.release(sequence.blocks[column : column + 1])
             sequence.blocks[column] = target
             self.note_change(sequence)
 
@@ -248,8 +232,7 @@ class Sequences:
         if start == stop:
             return False
         columns = range(self.column_of(sequence, start), self.column_of(sequence, stop - 1) + 1)
-        users, pins, blocks = self.allocator.users, self.allocator.pins, sequence.blocks
-        shared = [(sequence, column) for column in columns if users(blocks[column]) + pins(blocks[column]) > 1]
+        shared = [(sequence, column) for column in columns if self.allocator.holders[sequence.blocks[column]] > 1]
         self._require_room(len(shared), Counter())
         if not check_only:
             self._copy_blocks(shared)
@@ -269,26 +252,21 @@ class Sequences:
         return length, self.blocks_for(length) - sequence.released, sequence.released
 
     def fork(self, parent: Sequence, length: Any) -> Sequence:
+        """`parent` may be of any cache that draws on the pool."""
         length, columns, released = self._prefix(parent, length)
-        child = self.create()
-        child.blocks, child.length, child.released = parent.blocks[:columns], length, released
+        child = self.create(parent.blocks[:columns])
+        child.length, child.released = length, released
         child.stale_tail = length % self.block_size != 0 and (parent.stale_tail or length < parent.length)
         if parent.hole_start is not None and length > parent.hole_start:
-            child.hole_start = parent.hole_start
+            child.hole_start, self.has_holes = parent.hole_start, True
         child.holds_first_key, child.retrieval = parent.holds_first_key, _retrieval_of(parent, length)
-        self._used += self.allocator.share(child.blocks)
         self.note_change(parent)
         return child
-
-    def borrow(self, frozen: Sequence, length: int) -> Sequence:
-        """Fork a sequence that another cache of the pool froze."""
-        self.allocator.spans_caches = True
-        return self.fork(frozen, length)
 
     def share_start(self, empty: Sequence, parent: Sequence, tokens: int) -> None:
         """Give an empty sequence the blocks with the first `tokens` that `parent` has kept."""
         empty.blocks, empty.length = parent.blocks[: self.blocks_for(tokens)], tokens
-        self._used += self.allocator.share(empty.blocks)
+        self.allocator.share(empty.blocks)
 
     def truncate(self, sequence: Sequence, length: Any) -> None:
         length, columns, released = self._prefix(sequence, length)
@@ -298,47 +276,18 @@ class Sequences:
         sequence.length, sequence.released, sequence.retrieval = length, released, _retrieval_of(sequence, length)
         if sequence.hole_start is not None and length <= sequence.hole_start:
             sequence.hole_start = None
-        self._release(dropped)
-        self.pool.trim()
+        self.pool.release(dropped)
         self.note_change(sequence)
 
     def free(self, sequence: Sequence) -> None:
         self.truncate(sequence, 0)
         del self.live[sequence.id]
 
-    def pin(self, sequence: Sequence) -> Sequence:
-        """Return a fork that serves only to `revive` the sequence. It counts toward no cap and makes no append copy."""
-        fork = replace(sequence, blocks=sequence.blocks[:], pinned=None)
-        fork.retrieval, sequence.pinned = _retrieval_of(sequence, sequence.length), fork
-        self.allocator.pin(fork.blocks)
-        return fork
-
-    def unpin(self, fork: Sequence) -> None:
-        if (sequence := self.live.get(fork.id)) is not None and sequence.pinned is fork:
-            sequence.pinned = None
-        self.allocator.unpin(fork.blocks)
-        self.pool.trim()
-
-    def freeze(self, sequence: Sequence, length: int) -> Sequence:
-        """Return a pinned prefix, which serves to `fork` or `borrow` from until it is unpinned."""
-        prefix = self.fork(sequence, length)
-        for owner, part in self.parts(prefix):
-            owner._expire(part, owner._expired_blocks(part))
-            part.stale_tail = part.length % self.block_size != 0
-        frozen = self.pin(prefix)
-        self.free(prefix)
-        return frozen
-
     def earliest(self, sequence: Sequence) -> int:
         """The shortest prefix from which every longer one goes on as if the rest had never been read."""
         gone = self.released_tokens(sequence)
         return min(gone.stop + self.reach - 1, sequence.length) if gone else 0
 
-    def revive(self, fork: Sequence) -> None:
-        """Make a pinned fork the sequence that it was taken from, which has been freed."""
-        self.live[fork.id] = replace(fork, blocks=fork.blocks[:], stale_tail=fork.length % self.block_size != 0)
-        self._used += self.allocator.share(fork.blocks)
 
-
-def _retrieval_of(sequence: Sequence, length: int) -> Any:
+def _retrieval_of(sequence: Sequence, length: int) -> RetrievalState | None:
     return sequence.retrieval and sequence.retrieval.prefix(length)

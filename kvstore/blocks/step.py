@@ -11,6 +11,8 @@ import torch
 
 from ..errors import LONGEST_SEQUENCE
 from ..native.operators import mark_dynamic
+from ..retrieval.settings import Sparse
+from ..retrieval.state import LayerChoice, RetrievalState
 from .allocator import block_ids
 from .staging import Staging
 
@@ -25,10 +27,15 @@ class Sequence:
     stale_tail: bool = False  # the last block may hold tokens past `length`
     version: int = 0
     holds_first_key: bool = True  # False for a later shard of a sequence, whose key 0 is no attention sink
-    retrieval: Any = None  # its `RetrievalState`, once it has one
-    pinned: "Sequence | None" = None  # itself as it was, while a call may yet be undone
+    retrieval: RetrievalState | None = None
     copy: "Sequence | None" = None  # with `exact_tokens`: its first and latest tokens, in the pool of copies
     gap: range = range(0)  # tokens that have no copy
+
+
+def state_of(sequence: Sequence) -> RetrievalState:
+    if sequence.retrieval is None:
+        sequence.retrieval = RetrievalState()
+    return sequence.retrieval
 
 
 class Span(NamedTuple):
@@ -79,6 +86,9 @@ class Step:
     exact_bounds: torch.Tensor | None = None
     exact_tokens: torch.Tensor | None = None
     query_first_keys: torch.Tensor | None = None  # [tokens], where padding or chunks shorten the window
+    copy_blocks = 0  # of the pool of exact copies, when a static step was made
+    sparse: Sparse | None = None  # the settings that it was planned under
+    layer_choice: LayerChoice | None = None  # the latest, under `reuse_layers`
     # Set where some queries read only what is selected for them:
     sparse_sequences: torch.Tensor | None = None  # [batch]: 1 for their sequences
     sparse_tokens: torch.Tensor  # [tokens]: 1 for them
@@ -94,22 +104,19 @@ class Step:
         self.owner, self.spans, self.writes = owner, spans, writes
         self.static = False  # nothing that a layer does may depend on its contents
         self.staging: Staging | None = None
-        self.notes: dict[Any, Any] = {}  # what one layer has worked out for the others
+        self.under: dict[Sparse, Step] = {}  # itself, as planned under other settings than `sparse`
         self.window, self.sink_tokens, self.sink_blocks = owner.window, owner.sink_tokens, owner.sink_blocks
-        self.holds_first_key = all(span.sequence.holds_first_key for span in spans)
-        self.longest = max((span.length for span in spans), default=0)
+        self.holds_first_key = False not in [span.sequence.holds_first_key for span in spans]
         self._checked_at = owner.changes
-        starts = [0, *accumulate(span.tokens for span in spans)]
+        tables, lengths = [span.sequence.blocks for span in spans], [span.length for span in spans]
+        self.longest, starts = max(lengths, default=0), [0, *accumulate([span.tokens for span in spans])]
         # At least two columns, as torch.compile makes a special case of one.
-        columns = max(2, max((len(span.sequence.blocks) for span in spans), default=0))
-        self.shape = shape or StepShape(len(spans), starts[-1], columns)
-        unused = [0] * (self.shape.batch - len(spans))
-        table = np.zeros((self.shape.batch, self.shape.columns), np.int32)
-        for row, span in zip(table, spans, strict=False):
-            row[: len(span.sequence.blocks)] = span.sequence.blocks
+        self.shape = shape or StepShape(len(spans), starts[-1], max([2, *map(len, tables)]))
+        unused, row_bytes = [0] * (self.shape.batch - len(spans)), 4 * self.shape.columns
+        table = b"".join([blocks.tobytes().ljust(row_bytes, b"\0") for blocks in tables + [block_ids()] * len(unused)])
         self.arrays: dict[str, np.ndarray] = {
-            "block_table": table,
-            "cache_seqlens": np.array([span.length for span in spans] + unused, np.int32),
+            "block_table": np.frombuffer(table, np.int32).reshape(-1, self.shape.columns),
+            "cache_seqlens": np.array(lengths + unused, np.int32),
             "cu_seqlens_q": np.array(starts + starts[-1:] * len(unused), np.int32),
         }
         if self.window is not None:
@@ -130,9 +137,8 @@ class Step:
 
     def send(self, device: torch.device, staging: Staging | None = None) -> "Step":
         """Put the step on the device by itself: in new tensors, or in those of `staging`."""
-        arrays = self.named_arrays()
-        self.staging = staging or Staging(arrays, device, self.static)
-        self.adopt(self.staging.fill(arrays))
+        self.staging = staging or Staging(device, static=self.static)
+        self.adopt(self.staging.fill(self.named_arrays()))
         if not self.static:
             mark_dynamic(self.block_table, 0, 1)
             if self.exact_table is not None:

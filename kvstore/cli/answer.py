@@ -48,7 +48,7 @@ class _RecallMeter:
 
     def report(self, cache: PagedCache) -> None:
         print("layer  mean recall  worst head", file=sys.stderr)
-        store, sparse = cache.batch.store, []
+        store, sparse = cache.runner.store, []
         for key, (index, layer) in sorted(store.pools.places.items()):
             if (settings := store.caches[index].sparse) and (recalls := self.recalls[store.caches[index], layer]):
                 heads = torch.cat(recalls).mean(dim=0)
@@ -173,7 +173,7 @@ def _generate(
 
 def _summarize(model: Any, cache: PagedCache, read: int, loaded: int, seconds: float, streamer: TimedStreamer) -> None:
     stats, speed = cache.stats(), streamer.tokens_per_second()
-    formats = "/".join(dict.fromkeys(cache.batch.store.caches[0].formats))
+    formats = "/".join(dict.fromkeys(cache.runner.store.caches[0].formats))
     lines = [
         f"prompt: {read} tokens, {read / seconds:.1f} tokens/s"
         + (f", after {loaded} loaded" if loaded else "")

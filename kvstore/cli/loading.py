@@ -12,7 +12,7 @@ import transformers
 
 import kvstore
 from kvstore.evaluation.chat import ChatTurn
-from kvstore.hf.model.layout import patch_of
+from kvstore.hf.model.state import patch_of
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from kvstore.cli.loading import checked_device, load_config, load_model, load_tokenizer
+from kvstore.engine.prefixes.cache import PrefixCache
 from kvstore.hf import compat
-from kvstore.hf.model.layout import patch_of
+from kvstore.hf.model.state import patch_of
 from kvstore.hf.patch import patch
-from kvstore.hf.prefix.cache import PrefixCache
 
 
 def serve(arguments: argparse.Namespace, options: dict[str, Any], listener: socket.socket) -> None:

@@ -34,8 +34,13 @@ FilePath = str | os.PathLike[str]
 Tensors = Mapping[str, torch.Tensor]
 
 
-def write_file(path: FilePath, tensors: Tensors, metadata: Mapping[str, str], version: int = 1, mode: int = 0) -> None:
-    """Replace `path`. If this fails or is killed, the previous file stays whole. `mode` overrules the umask."""
+def write_file(
+    path: FilePath, tensors: Tensors, metadata: Mapping[str, str], version: int = 1, mode: int = 0, tidy: bool = True
+) -> None:
+    """Replace `path`. If this fails or is killed, the previous file stays whole. `mode` overrules the umask.
+
+    With `tidy`, the folder is searched for what a writer of this file left when it was killed.
+    """
     target = Path(os.path.realpath(checked_path("path", path)))
     if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
         raise TypeError(f"metadata is {metadata!r}, but must map strings to strings")
@@ -43,7 +48,7 @@ def write_file(path: FilePath, tensors: Tensors, metadata: Mapping[str, str], ve
         _require_regular(target)
     plain = _separate(tensors)
     entry = {"version": version, "checksum": _checksum(plain, metadata), "metadata": dict(metadata)}
-    with _staging_directory(target) as staging:
+    with _staging_directory(target, tidy) as staging:
         staged = staging / "file"
         staged.touch()  # to learn the mode that the umask gives, which safetensors ignores
         mode = mode or stat.S_IMODE((target if target.exists() else staged).stat().st_mode)
@@ -156,10 +161,10 @@ def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) 
 
 
 @contextlib.contextmanager
-def _staging_directory(target: Path) -> Iterator[Path]:
+def _staging_directory(target: Path, tidy: bool) -> Iterator[Path]:
     """A directory beside `target`, locked while in use, so that a later save can remove what a killed one left."""
     prefix = f".{target.name[:48]}."
-    for other in target.parent.glob(f"{glob.escape(prefix)}{'?' * 8}{_STAGING_SUFFIX}"):
+    for other in target.parent.glob(f"{glob.escape(prefix)}{'?' * 8}{_STAGING_SUFFIX}") if tidy else ():
         with contextlib.suppress(OSError), _opened(other) as descriptor:
             if any(other.iterdir()):  # an empty one may be about to be locked
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import weakref
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, cast
@@ -11,18 +12,20 @@ import torch
 from tqdm.auto import tqdm
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, LinearAttentionLayer
 
+from kvstore.engine.checkpoints import checkpoint_bytes, checkpoints_due, take_due
+from kvstore.engine.identity import Identity
+from kvstore.engine.pools import Store
+from kvstore.engine.rows import PAD, UNKNOWN, Row
 from kvstore.errors import UnsupportedModelError, checked_bool, checked_int
-from kvstore.hf.model.layout import PATCH_ATTRIBUTE, Patch, patch_of
+from kvstore.hf.model.probe import current_pools
+from kvstore.hf.model.state import PATCH_ATTRIBUTE, Patch, patch_of
 from kvstore.hf.reuse import saving
-from kvstore.hf.reuse.checkpoints import checkpoint_bytes, marks_for, take_checkpoints
 from kvstore.hf.reuse.prefixes import Prompt, Reuse
 from kvstore.hf.step.inputs import PREFILL_CHUNK_TOKENS, chunk_cuts
 from kvstore.hf.storage import stock
-from kvstore.hf.storage.batch import Batch
 from kvstore.hf.storage.layers import PagedLayer, make_layers
-from kvstore.hf.storage.states import States, put_states, states_of
-from kvstore.hf.storage.store import PAD, UNKNOWN, Pools, Row, Store
-from kvstore.hf.storage.undo import Undo, copy_states
+from kvstore.hf.storage.runner import CacheRunner, Snapshot
+from kvstore.hf.storage.states import copy_layer
 from kvstore.interrupts import uninterrupted
 from kvstore.retrieval.settings import QUESTION_TOKENS, reads_sparsely, uses_importance
 
@@ -45,36 +48,35 @@ class PagedCache(DynamicCache):
 
     def __init__(self, model: Any) -> None:
         patch = patch_of(model)
-        self._attach(Batch(Store(Pools.of(patch))), patch.model.config)
+        self._attach(CacheRunner(Store(current_pools(patch)), weakref.ref(patch.model), patch.model.config))
 
-    def _attach(self, batch: Batch, config: Any) -> None:
-        Cache.__init__(self, layers=make_layers(batch, config))
-        self.batch, self._config = batch, config
-        self.cross_layers = make_layers(batch, config, cross=True) if config.is_encoder_decoder else []
-        self.paged_layers = [layer for layer in self.layers + self.cross_layers if isinstance(layer, PagedLayer)]
-        self.recurrent_layers = [layer for layer in self.layers if isinstance(layer, LinearAttentionLayer)]
+    def _attach(self, runner: CacheRunner) -> None:
+        Cache.__init__(self, layers=make_layers(runner, config := runner.config))
+        self.runner, self.cross_layers = runner, make_layers(runner, config, True) if config.is_encoder_decoder else []
+        runner.recurrent = [weakref.proxy(layer) for layer in self.layers if isinstance(layer, LinearAttentionLayer)]
 
     @property
     def token_ids(self) -> list[list[int]] | None:
         """The tokens of each row, without padding; None after `inputs_embeds` or `from_dynamic`."""
-        if any(UNKNOWN in row.ids for row in self.batch.read_ids()):
+        if any(UNKNOWN in row.ids for row in self.runner.read_ids()):
             return None
-        return [[token for token in row.ids if token != PAD] for row in self.batch.rows]
+        return [[token for token in row.ids if token != PAD] for row in self.runner.rows]
 
     @property
     def prompt_length(self) -> int | None:
         """The slot from which queries are sparse. `generate` and `prefill` set it; under None, lone tokens are."""
-        return self.batch.prompt_length
+        return self.runner.prompt_length
 
     @prompt_length.setter
     def prompt_length(self, slots: int | None) -> None:
-        self.batch.prompt_length = None if slots is None else checked_int("prompt_length", slots, 0)
+        self.runner.prompt_length = None if slots is None else checked_int("prompt_length", slots, 0)
 
     def stats(self) -> PagedStats:
-        counts = [sum(float(own[index]) for own in self.batch.read_counts.values()) for index in range(4)]
+        counts = [sum(float(own[index]) for own in self.runner.read_counts.values()) for index in range(4)]
         shares = (read / total if total else 1.0 for read, total in (counts[:2], counts[2:]))
-        rows, (read_share, prompt_read_share) = self.batch.rows, shares
-        tokens, used_bytes = sum(row.length for row in rows), self.batch.store.used_bytes()
+        self.runner.store.pools.collect()
+        rows, (read_share, prompt_read_share) = self.runner.rows, shares
+        tokens, used_bytes = sum(row.length for row in rows), self.runner.store.used_bytes()
         return PagedStats(tokens, used_bytes, read_share, prompt_read_share, checkpoint_bytes(rows))
 
     def prefill(
@@ -100,7 +102,7 @@ class PagedCache(DynamicCache):
         total, positions = ids.shape[1], (mask.long().cumsum(dim=1) - 1).clamp(min=0)
         if total >= (patch.rope_limit or total + 1):
             chunk_tokens = total  # the model picks its frequencies by the last position of a pass
-        decoder, device, undo = patch.model.get_decoder(), patch.model.device, Undo()
+        decoder, device, snapshot = patch.model.get_decoder(), patch.model.device, Snapshot()
 
         def read_chunk(start: int, stop: int) -> None:
             inputs = {"input_ids": ids[:, start:stop], "position_ids": positions[:, start:stop]}
@@ -108,13 +110,13 @@ class PagedCache(DynamicCache):
             decoder(**{name: tensor.to(device) for name, tensor in inputs.items()}, cache=self, use_cache=True)
 
         def read() -> KeyboardInterrupt | None:
-            undo.begin(self.batch, self.recurrent_layers)
+            snapshot.take(self.runner)
             prompt = Prompt.of(patch.model, ids.where(mask != 0, PAD), {"position_ids": positions})
-            mark(self, patch, prompt.ids, roll_back(self, patch, prompt, total, int(positions.max()) + 1))
-            done, shows = self.batch.slots, {"desc": "prefill", "unit": "tok", "delay": PROGRESS_DELAY_SECONDS}
+            identity = patch.identity(int(positions.max()) + 1, whole=True)
+            plan_checkpoints(self, patch, prompt.ids, roll_back(self, patch, prompt, total, identity))
+            done, shows = self.runner.slots, {"desc": "prefill", "unit": "tok", "delay": PROGRESS_DELAY_SECONDS}
             with tqdm(total=total, initial=done, disable=not progress, **shows) as bar, torch.no_grad():
                 for start, stop in pairwise(chunk_cuts(patch, mask, done, total, chunk_tokens)):
-                    self.batch.undoable = False  # each chunk is undone by itself too
                     try:
                         read_chunk(start, stop)
                     except KeyboardInterrupt as interrupt:
@@ -124,80 +126,70 @@ class PagedCache(DynamicCache):
                     bar.update(stop - start)
             return None
 
-        if interrupt := undo.run(read):
+        if interrupt := snapshot.run(read):
             raise interrupt
         return self
 
-    @uninterrupted
-    def _select(self, sources: list[int]) -> None:
-        """Make row `i` the present row `sources[i]`."""
-        if not self.batch.rows:
-            return
-        self.batch.select(sources)
-        for layer in self.recurrent_layers:
-            LinearAttentionLayer.reorder_cache(layer, torch.LongTensor(sources))
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the cache to one file. An earlier file at `path` stays whole until the new one is."""
-        patch = getattr(self.batch.store.pools.model(), PATCH_ATTRIBUTE, None)
-        saving.save(patch, self.batch, self.recurrent_layers, path)
+        patch = getattr(self.runner.model(), PATCH_ATTRIBUTE, None)
+        saving.save(patch, self.runner, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Any, *, check_config: bool = True) -> "PagedCache":
         """Read a file that `save` wrote for the same model and `kv_dtype`."""
         cache = cls(model)
-        saving.load(
-            patch_of(model), cache.batch, cache.recurrent_layers, path, checked_bool("check_config", check_config)
-        )
+        saving.load(patch_of(model), cache.runner, path, checked_bool("check_config", check_config))
         return cache
 
     @classmethod
     def from_dynamic(cls, dynamic_cache: Any, model: Any) -> "PagedCache":
         """Copy a stock `DynamicCache`, or an `EncoderDecoderCache` of two."""
         cache = cls(model)
-        with cache.batch.store.pools.lock:
-            stock.fill(patch_of(model), cache.batch, cache.layers, dynamic_cache)
+        with cache.runner.store.pools.lock:
+            stock.fill(patch_of(model), cache.runner, cache.layers, dynamic_cache)
         return cache
 
     def to_dynamic(self) -> Any:
         """Return the stock cache with the same contents, decoded to the model's dtype."""
-        own = stock.export(self.layers, self._config)
+        own = stock.export(self.layers, self.runner.config)
         if not self.cross_layers:
             return own
-        return EncoderDecoderCache(own, stock.export(self.cross_layers, self._config))
+        return EncoderDecoderCache(own, stock.export(self.cross_layers, self.runner.config))
 
     # The rest is transformers' `Cache` interface.
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
-        return self.batch.slots if self.batch.traced_slots is None else self.batch.traced_slots
+        plan = self.runner.plan
+        return self.runner.slots if plan is None or plan.past is None else plan.past
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
         return layer.get_seq_length() if isinstance(layer, PagedLayer) else self.get_query_offset()
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        batch = self.batch
-        forgets = layer_idx is not None and batch.store.pools.layout.scan_forgets and batch.traced_slots is None
-        if forgets and (any(batch.plan.past) if batch.packed else batch.slots):
+        runner, plan = self.runner, self.runner.plan
+        restarts = layer_idx is not None and runner.store.pools.layout.scan_restarts and plan and plan.past is None
+        if restarts and plan and (any(plan.batch.past) if runner.packed else runner.slots):
             return sys.maxsize  # makes the layer go token by token, the only form that starts from its state
         return super().get_recurrent_states_to_keep(layer_idx)
 
     def get_recurrent_state(self, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         state = super().get_recurrent_state(layer_idx, *args, **kwargs)
         # Going token by token writes to it, and `crop` may need it as it was.
-        is_needed = self.batch.store.pools.layout.scan_forgets and self.is_recording_past(layer_idx)
+        is_needed = self.runner.store.pools.layout.scan_restarts and self.is_recording_past(layer_idx)
         return state.clone() if is_needed and state is not None else state
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self._select(beam_idx.tolist())
+        self.runner.select(beam_idx.tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select([row for row in range(len(self.batch.rows)) for _ in range(repeats)])
+        self.runner.select([row for row in range(len(self.runner.rows)) for _ in range(repeats)])
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self.batch.rows:
-            rows = torch.arange(len(self.batch.rows), device="cpu")
-            self._select(rows[torch.as_tensor(indices, device="cpu")].flatten().tolist())
+        if self.runner.rows:
+            rows = torch.arange(len(self.runner.rows), device="cpu")
+            self.runner.select(rows[torch.as_tensor(indices, device="cpu")].flatten().tolist())
 
     @uninterrupted
     def crop(self, tokens_to_remove: int) -> None:
@@ -205,33 +197,43 @@ class PagedCache(DynamicCache):
         change = int(tokens_to_remove)
         if change > 0:
             raise ValueError(f"tokens_to_remove is {change}, but it must be 0 or negative: crop(-3) removes three")
-        if change and not all(layer.record_past for layer in self.recurrent_layers):
-            raise ValueError("recurrent layers can be cropped only after activate_past_recording()")
-        self.batch.select(range(len(self.batch.rows)), max(self.batch.slots + change, 0))
-        self.batch.marks = {}
-        for layer in self.recurrent_layers:
+        runner, slots = self.runner, max(self.runner.slots + change, 0)
+        for layer in runner.recurrent if change else ():
+            widths = [(x.shape[-1] - layer.conv_kernel_size[n]) for n, x in layer.conv_states.items() if x is not None]
+            if not layer.record_past or min(widths, default=-change) < min(
+                -change, slots - max(layer.conv_kernel_size.values())
+            ):
+                raise ValueError("recurrent layers can be cropped only as far as after activate_past_recording()")
+        rows = [row.fork(slots) for row in runner.read_ids()] if change else runner.rows
+        for layer in runner.recurrent:
             if layer.record_past:
                 LinearAttentionLayer.crop(layer, change)
+        if change:
+            for row in rows:
+                row.due = {}
+            runner.replace(rows, has_states=True)
+            runner.prompt_length = runner.prompt_length and min(runner.prompt_length, slots)
 
     @uninterrupted
     def reset(self) -> None:
-        hold(self, [], {})
-        self.batch.prompt_length, self.batch.read_counts, self.batch.marks = None, {}, {}
+        self.runner.replace([])
+        self.runner.prompt_length, self.runner.read_counts = None, {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin._attach(Batch(self.batch.store), self._config)
-        twin.batch.replace([row.fork() for row in self.batch.read_ids()])
-        twin.batch.prompt_length, twin.batch.read_counts = self.batch.prompt_length, self.batch.read_counts
-        for own, other in zip(self.recurrent_layers, twin.recurrent_layers, strict=True):
-            vars(other).update(copy_states({name: value for name, value in vars(own).items() if name != "batch"}))
+        twin, own = type(self).__new__(type(self)), self.runner
+        memo[id(self)] = twin
+        twin._attach(runner := CacheRunner(own.store, own.model, own.config))
+        runner.replace([row.fork() for row in own.read_ids()])
+        runner.prompt_length, runner.read_counts = own.prompt_length, own.read_counts
+        for layer, other in zip(own.recurrent, runner.recurrent, strict=True):
+            copy_layer(layer, other)
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("a PagedCache cannot be pickled or copied shallowly: use save() or copy.deepcopy()")
 
     def __repr__(self) -> str:
-        return f"PagedCache(rows={len(self.batch.rows)}, length={self.batch.slots})"
+        return f"PagedCache(rows={len(self.runner.rows)}, length={self.runner.slots})"
 
 
 class CrossView(DynamicCache):
@@ -250,72 +252,62 @@ class CrossView(DynamicCache):
         return CrossView(copy.deepcopy(self.owner, memo))
 
 
-@uninterrupted
-def hold(cache: PagedCache, rows: list[Row], states: States) -> None:
-    """Make these the cache's rows, with their recurrent states."""
-    cache.batch.replace(rows)
-    put_states(cache.recurrent_layers, cache.batch.store.pools.layout.recurrent_devices, states, cache.batch.slots)
-    for row in rows:
-        row.states = {}
-
-
-def compared(batch: Batch, patch: Patch, prompt: Prompt, most: int, length: int) -> tuple[Reuse, int]:
+def compared(runner: CacheRunner, patch: Patch, prompt: Prompt, most: int, now: Identity) -> tuple[Reuse, int]:
     """What the rows share with `prompt`, and how many slots of that they can go on from. See `roll_back`."""
-    now, sparse = patch.identity(length), patch.options.sparse
-    reuse = Reuse(batch, prompt, now if batch.store.pools.fits(patch) else now._replace(dtype=""))
+    reuse, sparse = (
+        Reuse(runner, prompt, now if runner.check_serves(patch) else now._replace(dtype="")),
+        patch.options.sparse,
+    )
     # The prompt's last queries are read anew if they decide importance, or if a longer prompt read them sparsely.
-    rereads = uses_importance(sparse) or (reads_sparsely(sparse) and prompt.ids.shape[1] < (batch.prompt_length or 0))
+    rereads = uses_importance(sparse) or (reads_sparsely(sparse) and prompt.ids.shape[1] < (runner.prompt_length or 0))
     return reuse, reuse.slots_to_keep(most, QUESTION_TOKENS * rereads)
 
 
-def roll_back(cache: PagedCache, patch: Patch, prompt: Prompt, most: int, length: int) -> int:
-    """Roll back to what is shared with `prompt`, at most `most` slots. Its positions end at `length - 1`.
+def roll_back(cache: PagedCache, patch: Patch, prompt: Prompt, most: int, now: Identity) -> int:
+    """Roll back to what is shared with `prompt`, at most `most` slots, if the keys have the identity `now`.
 
-    Return the slot at which the two part. The cache may have had to go further back, to a checkpoint.
+    Return the slot at which the two branch. The cache may have had to go further back, to a checkpoint.
     """
-    batch, slots = cache.batch, prompt.ids.shape[1]
-    batch.store.pools.check_serves(patch)
-    kept, shared, observed = 0, 0, uses_importance(patch.options.sparse)
-    if batch.slots:
-        reuse, kept = compared(batch, patch, prompt, most, length)
+    runner, slots, kept, shared = cache.runner, prompt.ids.shape[1], 0, 0
+    if runner.slots:
+        reuse, kept = compared(runner, patch, prompt, most, now)
         shared = min(reuse.shared, most)
     if kept:
-        hold(cache, *reuse.fork_rows(kept, states_of(cache.recurrent_layers)))
+        runner.replace(reuse.fork_rows(kept))
     else:
         restart(cache, patch)
-    for row in batch.rows if observed and kept < slots else ():
-        row.forget_importance()
-    batch.prompt_length, batch.marks = slots, {}
+    for row in runner.rows:
+        row.due = {}
+        if uses_importance(patch.options.sparse) and kept < slots:
+            row.forget_importance()
+    runner.prompt_length = slots
     return shared
 
 
-def mark(cache: PagedCache, patch: Patch, ids: torch.Tensor, parting: int) -> None:
-    """Have the cache take checkpoints as it reads on in `ids` [rows, slots], which parts from another at that slot."""
-    batch, padding = cache.batch, int((ids == PAD).sum(1).min())
-    marks = marks_for(patch, batch.store.pools, ids.shape[1] - padding, parting - padding)
-    # A mark ends a recurrent model's pass, and a pass of one slot would take its padding for a token.
-    padded = (ids == PAD).any(0) & bool(cache.recurrent_layers)
-    batch.marks = {
-        slot: parts
-        for length, parts in marks.items()
-        if (slot := length + padding) == batch.slots or (slot > batch.slots and not padded[slot - 1 : slot + 1].any())
+def plan_checkpoints(cache: PagedCache, patch: Patch, ids: torch.Tensor, branch: int) -> None:
+    """Have the rows take checkpoints as they read on in `ids` [rows, slots], which has a `branch` at that slot."""
+    runner, padding = cache.runner, int((ids == PAD).sum(1).min())
+    lengths = checkpoints_due(runner.store.pools, patch.options.sparse, ids.shape[1] - padding, branch - padding)
+    # A checkpoint ends a recurrent model's pass, and a pass of one slot would take its padding for a token.
+    padded = (ids == PAD).any(0) & bool(runner.recurrent)
+    due = {
+        slot: is_branch
+        for length, is_branch in lengths.items()
+        if (slot := length + padding) == runner.slots or (slot > runner.slots and not padded[slot - 1 : slot + 1].any())
     }
-    pass_marks(cache)
-
-
-def pass_marks(cache: PagedCache) -> None:
-    """Take the checkpoints that are due."""
-    batch = cache.batch
-    if due := [(batch.slots - slot, parts) for slot, parts in batch.marks.items() if slot <= batch.slots]:
-        take_checkpoints(batch.rows, states_of(cache.recurrent_layers), due)
-        batch.marks = {slot: parts for slot, parts in batch.marks.items() if slot > batch.slots}
+    if due and not runner.rows:
+        runner.replace([Row.empty(runner.store) for _ in ids])
+    for row in runner.rows:
+        row.due = due
+        take_due(row, len(ids))
 
 
 def restart(cache: PagedCache, patch: Patch) -> None:
     """Empty the cache, and have it follow the model to another dtype or device."""
+    fits = cache.runner.check_serves(patch)
     cache.reset()
-    if not cache.batch.store.pools.fits(patch):
-        cache.batch.store = Store(Pools.of(patch))
+    if not fits:
+        cache.runner.store = Store(current_pools(patch))
 
 
 def as_argument(cache: PagedCache) -> Any:

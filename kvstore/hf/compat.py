@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import operator
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -18,13 +20,25 @@ from kvstore.errors import UnsupportedModelError
 CALL = "_call_impl"  # what calling a module runs, hooks and `forward` included
 POSITIONS, PREFILL, CANDIDATES = "_prepare_position_ids_for_generation", "_prefill", "_get_candidate_generator"
 DROPS_TOKENS = "_maybe_slice_kv_shared_inputs"  # of Gemma 4. Without its hook, such a model is refused.
-_OF_MODELS = (CALL, "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks")
+_OF_MODELS = (
+    CALL,
+    "_modules",
+    "_parameters",
+    "_buffers",
+    "_non_persistent_buffers_set",
+    "_forward_pre_hooks",
+    "_forward_hooks",
+)
 _OF_GENERATORS = (
     "generate", POSITIONS, PREFILL, CANDIDATES, "_supports_default_dynamic_cache", "_supports_logits_to_keep",
     "_prepare_generation_config", "_prepare_special_tokens", "_get_logits_processor", "_get_stopping_criteria",
 )  # fmt: skip
 # What Dynamo raises for code that it cannot hold in one graph.
-GRAPH_BREAKS = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError, torch._dynamo.exc.TorchRuntimeError)
+_errors = torch._dynamo.exc
+GRAPH_BREAKS = (_errors.Unsupported, _errors.UserError, _errors.TorchRuntimeError, _errors.FailOnRecompileLimitHit)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_TABLES = operator.itemgetter("_modules", "_parameters", "_buffers", *_HOOKS)
+_GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 _MOST_GRAPHS = 64  # of one model's decode step: batches of one and of more, padding, hidden states and so on
 
 
@@ -67,8 +81,8 @@ def decoder_start_tokens(config: Any) -> torch.Tensor:
     return config._decoder_start_token_tensor
 
 
-def stop_token_count(config: Any) -> int:
-    return 0 if config._eos_token_tensor is None else len(config._eos_token_tensor)
+def stop_tokens(config: Any) -> list[int]:
+    return [] if config._eos_token_tensor is None else config._eos_token_tensor.tolist()
 
 
 def generation_config(model: Any, given: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -130,11 +144,42 @@ def plain_tensors(weight: Any) -> list[torch.Tensor]:
     return [tensor for part in parts if isinstance(part, torch.Tensor) for tensor in plain_tensors(part)]
 
 
-def stored_values(weight: torch.Tensor) -> torch.Tensor | None:
-    """The memory in which a sparse tensor keeps its values. None for a tensor in oneDNN's opaque layout."""
-    if weight.is_mkldnn:
+def subclass_metadata(weight: Any) -> Any:
+    """What a tensor subclass knows beside its data, such as whether activations are quantized too."""
+    if not hasattr(weight, "__tensor_flatten__"):
         return None
-    return weight.detach()._values() if weight.is_sparse else weight.detach().values()
+    names, metadata = weight.__tensor_flatten__()
+    return type(weight).__name__, metadata, [subclass_metadata(getattr(weight, name)) for name in names]
+
+
+def unsaved_buffers(module: Any) -> dict[str, Any]:
+    return {
+        name: module._buffers[name]
+        for name in module._non_persistent_buffers_set
+        if module._buffers.get(name) is not None
+    }
+
+
+def initialize(model: Any, module: Any) -> None:
+    """Give a module's unsaved buffers the values that `from_pretrained` would."""
+    model._init_weights(module)
+
+
+def hooks_of(module: Any) -> list[Any]:
+    """torch's, of this module or of all, and those that accelerate calls."""
+    tables, attached = [vars(module)[name] for name in _HOOKS] + _GLOBAL_HOOKS, vars(module).get("_hf_hook")
+    return [hook for table in tables for hook in table.values()] + (
+        [attached, *getattr(attached, "hooks", ())] if attached else []
+    )
+
+
+def hooks_made() -> int:
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def tables_of(attributes: list[dict[str, Any]]) -> Iterator[dict[Any, Any]]:
+    """The dicts of children, weights and hooks, of the modules that have these attributes."""
+    return itertools.chain(_GLOBAL_HOOKS, itertools.chain.from_iterable(map(_TABLES, attributes)))
 
 
 def write_count(weight: Any) -> int | None:

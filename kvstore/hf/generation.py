@@ -1,41 +1,27 @@
 """The steps of `generate` that a patched model takes differently. Each gets the stock method first."""
 
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field
+from contextvars import copy_context
 from typing import Any
 
 import torch
 
+from kvstore.engine.identity import MIXED, PER_CALL
+from kvstore.engine.rows import PAD, UNKNOWN
 from kvstore.errors import UnsupportedModelError
 from kvstore.hf import compat
-from kvstore.hf.cache import PagedCache, adopt, mark, restart, roll_back
-from kvstore.hf.model.identity import MIXED, PER_CALL
-from kvstore.hf.model.layout import Patch
-from kvstore.hf.prefix.rows import leave_batch, start_batch
+from kvstore.hf.cache import PagedCache, adopt, plan_checkpoints, restart, roll_back
+from kvstore.hf.model.state import Patch, checked_salt
 from kvstore.hf.reuse.digests import has_media
 from kvstore.hf.reuse.prefixes import Prompt
-from kvstore.hf.storage.store import PAD, UNKNOWN
-from kvstore.hf.storage.undo import Undo
+from kvstore.hf.reuse.sharing import resume
+from kvstore.hf.step.forward import Generation, generation
 from kvstore.retrieval.settings import reads_sparsely
 
 _PER_ROW = ("attention_mask", "position_ids", "inputs_embeds", "token_type_ids")
 
 
-@dataclass
-class _Call:
-    """One call of `generate`."""
-
-    brings_cache: bool
-    undo: Undo = field(default_factory=Undo)
-    sharing: PagedCache | None = None  # its cache, if that is to go to the prefix cache
-
-
-# transformers gives the hooks nothing else that leads back to the running call, or to a cache that it makes.
-_call: ContextVar[_Call | None] = ContextVar("call", default=None)
-
-
-def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
+def generate(stock: Callable[..., Any], patch: Patch, *args: Any, cache_salt: Any = None, **kwargs: Any) -> Any:
     """Refuse the options that would take the model off the paged cache, and leave that as it was if the call fails."""
     config = kwargs.get("generation_config") or patch.model.generation_config
     if kwargs.get("return_token_timestamps", getattr(config, "return_token_timestamps", False)):
@@ -45,26 +31,33 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any)
         raise UnsupportedModelError(
             f"cache_implementation={name!r} is not supported: a patched model has its own cache"
         )
-    call = _Call(any(kwargs.get(name) is not None for name in ("cache", "past_key_values")))
+    call = Generation(
+        any(kwargs.get(name) is not None for name in ("cache", "past_key_values")), checked_salt(cache_salt)
+    )
 
     def work() -> Any:
-        _call.set(call)
+        generation.set(call)
         output = stock(*args, **kwargs)
         _settle(patch, call)
         return output
 
-    return copy_context().run(call.undo.run, work)
+    return copy_context().run(call.snapshot.run, work)
 
 
-def _settle(patch: Patch, call: _Call) -> None:
-    """Note whose keys the call has computed so far, and leave them to the prefix cache."""
+def _settle(patch: Patch, call: Generation) -> None:
+    """Note whose keys the call has computed so far, and give them to the prefix cache."""
+    if (runner := call.snapshot.runner) is None or not (call.key or call.keeps_cache):
+        return
     with patch.runtime.lock:  # the weights may have changed on the way, and even changed back
-        writes, weights = patch.runtime.watcher.writes, patch.identity(0, may_wait=False).weights
-        weights = weights if writes == patch.runtime.watcher.writes else MIXED
-    for row in call.undo.batch.rows if call.undo.batch else ():
-        row.identity = row.identity and row.identity.joined(row.identity._replace(weights=weights))
-    if call.sharing is not None:
-        leave_batch(call.sharing, patch)
+        has_answer = bool(call.key) and runner.slots > (runner.prompt_length or 0)
+        writes, now = patch.runtime.watcher.writes, patch.identity(whole=has_answer)
+        weights = now.weights if writes == patch.runtime.watcher.writes else MIXED
+    for row in runner.read_ids():
+        row.identity = row.identity and row.identity.joined(
+            row.identity._replace(weights=weights, structure=now.structure)
+        )
+        if patch.prefix_cache and call.key and row.identity == call.identity:
+            patch.prefix_cache.publish(call.key, row, (runner.prompt_length or 0) - row.left_padding)
 
 
 def _mask_of(patch: Patch, model_kwargs: dict[str, Any], config: Any) -> torch.Tensor | None:
@@ -89,7 +82,7 @@ def position_ids(stock: Callable[..., Any], patch: Patch, inputs: torch.Tensor, 
 
 def _may_share(patch: Patch, ids: torch.Tensor, config: Any) -> bool:
     """Whether a prompt's keys depend on nothing but what the prefix cache compares."""
-    if patch.options.prefix_cache is None or config.is_assistant or compat.adds_virtual_tokens(patch.model):
+    if patch.prefix_cache is None or config.is_assistant or compat.adds_virtual_tokens(patch.model):
         return False
     # Under sparse prefill they depend on where the passes end.
     return not (reads_sparsely(patch.options.sparse) and (config.prefill_chunk_size or PAD in ids))
@@ -101,40 +94,39 @@ def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], 
         raise ValueError("use_cache is False, so generate would feed the cache every token again: pass no cache")
     mask, seq2seq = _mask_of(patch, model_kwargs, config), patch.model.config.is_encoder_decoder
     cache = adopt(model_kwargs["cache"], patch.model)
-    batch, ids = cache.batch, input_ids.cpu()
-    if call := _call.get():
-        call.undo.keep()  # Whisper generates several times in one call
-        call.undo.begin(batch, cache.recurrent_layers)
-        batch.generating = call.undo.batch is batch
+    runner, ids, call = cache.runner, input_ids.cpu(), generation.get() or Generation(True, None)
+    call.snapshot.take(runner)
+    call.identified, call.keeps_cache = False, call.brings_cache or config.return_dict_in_generate
     if not seq2seq and model_kwargs.get("inputs_embeds") is not None and not config.is_assistant:
         ids = torch.full(model_kwargs["inputs_embeds"].shape[:2], UNKNOWN, device="cpu")
     count, covered = ids.shape[1], mask.shape[1] if mask is not None else compat.dropped_mask_length(config)
     if seq2seq and not config.is_assistant:
         starts = torch.isin(input_ids, compat.decoder_start_tokens(config).to(input_ids.device)).any()
         if starts if covered is None else covered == count:  # a whole prompt
-            batch.store.pools.check_serves(patch)
             restart(cache, patch)  # every key depends on the encoder's input, which ids do not tell
     if covered == count:
         ids = ids if mask is None else ids.where(mask.cpu() != 0, PAD)
-        shares = call is not None and not call.brings_cache and _may_share(patch, ids, config)
+        shares = not call.brings_cache and _may_share(patch, ids, config)
         # An assistant's cache was filled by this same call of generate.
-        plain = seq2seq or config.is_assistant or not (batch.slots or shares)
+        plain = seq2seq or config.is_assistant or not (runner.slots or shares)
         prompt = Prompt(patch.model, ids) if plain else Prompt.of(patch.model, ids, model_kwargs)
         positions = model_kwargs.get("position_ids") if patch.rope_limit else None
         length = count if positions is None else int(positions.max()) + 1
-        parting = roll_back(cache, patch, prompt, count - 1, length)
-        if call and shares:
-            call.sharing = cache
-            # Hidden states are returned only for the tokens that are read.
-            parting = 0 if config.output_hidden_states else start_batch(cache, patch, prompt, length)
-        if not config.is_assistant and (call is None or shares or call.brings_cache or config.return_dict_in_generate):
-            mark(cache, patch, ids, parting)
-    elif covered in (None, batch.slots + count) or config.is_assistant or not batch.slots:
-        cache.prompt_length = batch.slots + count  # the caller passed only the tokens that follow the cache
+        call.identity = patch.identity(length, whole=not plain)
+        branch = roll_back(cache, patch, prompt, count - 1, call.identity)
+        call.key = patch.prefix_key(runner.store.pools, call.identity, call.salt) if shares else None
+        if call.key and not config.output_hidden_states:  # those are returned only for the tokens that are read
+            branch = resume(cache, patch, prompt, call.identity, call.key)
+        elif shares and patch.prefix_cache and not config.output_hidden_states:
+            patch.prefix_cache.count(0, int((ids != PAD).sum()))
+        if not config.is_assistant and (call.key or call.keeps_cache):
+            plan_checkpoints(cache, patch, ids, branch)
+    elif covered in (None, runner.slots + count) or config.is_assistant or not runner.slots:
+        cache.prompt_length = runner.slots + count  # the caller passed only the tokens that follow the cache
     else:
         raise ValueError(
             f"attention_mask has {covered} slots, but it must cover the {count} tokens given, as a whole prompt, or"
-            f" those and the {batch.slots} in the cache"
+            f" those and the {runner.slots} in the cache"
         )
     return cache
 
@@ -155,7 +147,7 @@ def prefill(
     def read(ids: torch.Tensor, inputs: dict[str, Any]) -> Any:
         _begin(patch, ids, inputs, generation_config)
         outputs = stock(ids, generation_config, inputs, **kwargs)
-        if (call := _call.get()) and call.sharing is not None:  # so that an answer that is broken off loses no prompt
+        if (call := generation.get()) and call.key:  # so that an answer that is broken off loses no prompt
             _settle(patch, call)
         return outputs
 
@@ -163,7 +155,7 @@ def prefill(
     others = [value for name, value in model_kwargs.items() if name not in (*_PER_ROW, "cache")]
     if (
         copies == 1
-        or PER_CALL in patch.identity(0).adapters
+        or PER_CALL in patch.identity().adapters
         or any(not isinstance(value, int | float | str | None) for value in others)
         or any(model_kwargs[name].shape[0] != len(input_ids) for name in _PER_ROW if model_kwargs.get(name) is not None)
     ):
@@ -184,8 +176,8 @@ def candidate_generator(stock: Callable[..., Any], patch: Patch, **kwargs: Any) 
     """Assisted decoding skips `_prefill`, and feeds the whole prompt even to a cache that holds part of it."""
     generator = stock(**kwargs)
     cache = _begin(patch, kwargs["input_ids"], kwargs["model_kwargs"], kwargs["generation_config"])
-    if cache.prompt_length == kwargs["input_ids"].shape[1]:
-        cache.batch.repeated = cache.get_seq_length()
+    if (call := generation.get()) and cache.prompt_length == kwargs["input_ids"].shape[1]:
+        call.repeated = cache.get_seq_length()
     return generator
 
 

@@ -9,22 +9,23 @@ from typing import Any, TypeVar
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from kvstore.engine.layout import Layout, Options
+from kvstore.engine.pools import Pools
+from kvstore.engine.prefixes.cache import PrefixCache
 from kvstore.errors import UnsupportedModelError, checked_bool
 from kvstore.hf import compat
 from kvstore.hf.generation import HOOKS, Hook
 from kvstore.hf.model import latent, linears
-from kvstore.hf.model.layout import IMPLEMENTATION, PATCH_ATTRIBUTE, Layout, Options, Patch, Runtime, unwrap
 from kvstore.hf.model.masks import describe_mask
 from kvstore.hf.model.probe import probe, sample_inputs, trial
 from kvstore.hf.model.rotary import ExactRotary, rotary_modules
-from kvstore.hf.prefix.cache import PrefixCache
+from kvstore.hf.model.state import IMPLEMENTATION, PATCH_ATTRIBUTE, Patch, Runtime, unwrap
 from kvstore.hf.step.attend import paged_attention
 from kvstore.hf.step.forward import PagedForward
 from kvstore.hf.step.indexer import PagedIndexer
 from kvstore.hf.step.sharing import TokenDropper
-from kvstore.hf.storage.store import Pools
 from kvstore.options import Streaming
-from kvstore.retrieval.settings import Sparse, stateful_field
+from kvstore.retrieval.settings import Sparse
 
 Model = TypeVar("Model")
 
@@ -45,6 +46,7 @@ def patch(
     compile: bool = False,
     exact_tokens: int | None = None,
     prefix_cache: PrefixCache | None = None,
+    cuda_graphs: bool = True,
 ) -> Model:
     """Make `model` keep its keys and values in a paged cache, in place, and return it.
 
@@ -61,24 +63,23 @@ def patch(
         raise TypeError(f"on_attend is {on_attend!r}, but it must be a function or None")
     if sparse is not None and streaming is not None:
         raise ValueError("sparse and streaming exclude each other: one keeps every token and the other drops them")
-    if compile := checked_bool("compile", compile):
-        in_python = [name for name, value in (("on_attend", on_attend), ("offload", offload)) if value is not None]
-        if setting := next(iter(in_python), stateful_field(sparse) if sparse else None):
-            raise ValueError(
-                f"compile=True cannot be combined with {setting}, which needs Python inside a step: compile"
-                " model.forward by hand instead"
-            )
+    compile, cuda_graphs = checked_bool("compile", compile), checked_bool("cuda_graphs", cuda_graphs)
     options = Options(
-        kv_dtype, block_size, max_tokens, sparse, streaming, offload, on_attend, compile, exact_tokens, prefix_cache
+        kv_dtype, block_size, max_tokens, sparse, streaming, offload, on_attend, compile, exact_tokens, cuda_graphs
     )
+    if compile and options.needs_python:
+        raise ValueError(
+            f"compile=True cannot be combined with {options.needs_python}, which needs Python inside a step: compile"
+            " model.forward by hand instead"
+        )
     target = unwrap(model)
     earlier: Patch | None = vars(target).get(PATCH_ATTRIBUTE)
     unpatch(target)
     try:
-        _install(target, options)
+        _install(target, options, prefix_cache)
     except BaseException:
         if earlier is not None:
-            _install(target, earlier.options)
+            _install(target, earlier.options, earlier.prefix_cache)
         raise
     return model
 
@@ -101,14 +102,16 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-def _install(model: Any, options: Options) -> None:
+def _install(model: Any, options: Options, prefix_cache: PrefixCache | None) -> None:
     if not (hasattr(model, "get_decoder") and isinstance(decoder := model.get_decoder(), torch.nn.Module)):
         raise UnsupportedModelError(f"{type(model).__name__} is not supported: it has no decoder")
     compat.require(model)
     shared = _unshare_configs(model)
     configs = list({id(config): config for _, config in _configs_in(decoder)}.values())
-    unprobed = Layout({}, (model.dtype, model.device), None, [])
-    installed = Patch(model, options, unprobed, [(config, compat.attention_of(config)) for config in configs])
+    unprobed = Layout({}, (model.dtype, model.device))
+    installed = Patch(
+        model, options, prefix_cache, unprobed, [(config, compat.attention_of(config)) for config in configs]
+    )
     vars(model)[PATCH_ATTRIBUTE] = installed
     try:
         for config in configs:
@@ -131,8 +134,7 @@ def _install(model: Any, options: Options) -> None:
         _check_options(installed)
         _rehearse(installed)
         for module in {model, decoder}:
-            compiles = options.compile and module is model
-            _override(installed, module, "forward", PagedForward(installed, module, module.forward, compiles))
+            _override(installed, module, "forward", PagedForward(installed, module, module.forward, module is model))
         _override(installed, model, compat.CALL, PagedForward(installed, model, getattr(model, compat.CALL)))
         for name in HOOKS if compat.generates(model) else ():
             _override(installed, model, name, Hook(installed, name))
@@ -174,13 +176,18 @@ def _make_rotary_exact(installed: Patch, decoder: torch.nn.Module) -> None:
 
 def _check_options(installed: Patch) -> None:
     options, layout = installed.options, installed.layout
-    groups = Pools(installed).groups  # `KVCache` checks the rest
-    if options.sparse is not None and not any(group.cache.sparse for group in groups):
+    kinds = Pools(layout, options, installed.runtime.lock).kinds  # `KVCache` checks the rest
+    if options.sparse is not None and not any(kind.cache.sparse for kind in kinds):
         raise ValueError(
             "sparse has nothing to do: every layer of this model attends within a window, or by its indexer"
         )
-    if options.prefix_cache is not None:
-        options.prefix_cache.check_serves(installed)
+    if installed.prefix_cache and installed.model.config.is_encoder_decoder:
+        raise UnsupportedModelError("prefix_cache needs a decoder-only model: these keys depend on the encoder")
+    if installed.prefix_cache and installed.prefix_cache.directory:
+        if options.on_attend is not None:
+            raise ValueError("a prefix cache's directory cannot tell one on_attend from another, which may change keys")
+        if any(hasattr(weight, "to_local") for weight in installed.model.parameters()):
+            raise UnsupportedModelError("under tensor parallelism all ranks must hit alike, so there is no directory")
     if options.streaming is not None and layout.rope_limit and options.streaming.span > layout.rope_limit:
         raise ValueError(
             f"streaming keeps {options.streaming.span} tokens, but this model changes its rotary frequencies past"

@@ -7,10 +7,10 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ..blocks.pool import Pool
-from ..blocks.step import Sequence, Step
+from ..blocks.step import Sequence, Step, state_of
 from ..native.operators import call
 from ..options import as_float32, scoring_arguments
-from .state import Importance, state_of
+from .state import Importance
 
 
 def importance_by_head(pool: Pool, layer: int, sequence: Sequence, default_heads: int) -> torch.Tensor:

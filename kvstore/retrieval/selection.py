@@ -9,14 +9,14 @@ import torch
 from torch.nn.functional import pad
 
 from ..blocks.pool import Pool
-from ..blocks.step import Span, Step, StepShape
+from ..blocks.step import Span, Step, StepShape, state_of
 from ..errors import LONGEST_SEQUENCE
 from ..native.operators import call, mark_static
 from ..options import scoring_arguments
 from . import prefill
 from .importance import importance_by_kv_head
 from .settings import Sparse, budget_at, lists_of, reuses, selector_of, share_of, uses_importance
-from .state import Choice, LayerChoice, state_of
+from .state import Choice, LayerChoice
 
 SKIP, CHOOSE, REUSE = range(3)  # the select operator's modes
 _BY_TOKEN = ("mask", "tree_mask", "q_positions")  # arguments with a row for each query
@@ -67,7 +67,7 @@ class Retrieval:
         """Mark the sparse queries of a step that has not been sent yet."""
         flags = [self._is_sparse(span, sparse) for span in step.spans]
         self.pool.expect_reads(any(flags), sparse.dense_layers)
-        step.notes["sparse"] = sparse
+        step.sparse = sparse
         if sparse.prefill_mass is not None:
             prefill.mark_prompts(step)
         if not (any(flags) or (step.static and share_of(sparse) < 1)):
@@ -88,14 +88,14 @@ class Retrieval:
 
     def step_under(self, step: Step, sparse: Sparse) -> Step:
         """`step` as it would have been planned under other settings."""
-        if sparse == step.notes.get("sparse"):
+        if sparse == step.sparse:
             return step
-        if sparse not in step.notes:
+        if sparse not in step.under:
             other = copy.copy(step)
-            other.arrays, other.notes = {}, {}
+            other.arrays, other.under, other.layer_choice = {}, {}, None
             other.sparse_sequences = other.sparse_part = other.prefill_ends = None
-            step.notes[sparse] = self.plan(other, sparse).send(self.pool.device)
-        return step.notes[sparse]
+            step.under[sparse] = self.plan(other, sparse).send(self.pool.device)
+        return step.under[sparse]
 
     def attend(self, queries: Queries, remember: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the output and the LSE. Without `remember` the call is not counted, and no later one draws on it."""
@@ -230,12 +230,12 @@ class Retrieval:
         else:
             retrieved = self._retrieve(queries, importance, remember)
             if remember and sparse.reuse_layers > 1:
-                step.notes["choice"] = LayerChoice(layer, retrieved, _overwrites(step, layer))
+                step.layer_choice = LayerChoice(layer, retrieved, _overwrites(step, layer))
         return self.best_keys(queries, modes=step.sparse_tokens * REUSE, reused=retrieved)
 
     def _follow(self, queries: Queries, leader: int, importance: torch.Tensor | None, remember: bool) -> torch.Tensor:
         """Return what layer `leader` retrieved in this step. Where that does not apply, this layer chooses."""
-        step, made = queries.step, queries.step.notes.get("choice")
+        step, made = queries.step, queries.step.layer_choice
         if made is None or (made.layer, made.keys.shape[1]) != (leader, self._lists(queries)):
             return self._retrieve(queries, importance, remember)
         if made.overwrites == (overwrites := _overwrites(step, leader)):

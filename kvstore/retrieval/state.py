@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from ..blocks.step import Sequence
 from .settings import Sparse
 
 
@@ -60,9 +59,3 @@ class RetrievalState:
 
     def choices_before(self, layer: int, position: int) -> list[Choice]:
         return [choice for choice in self.choices.get(layer, ()) if choice.position < position]
-
-
-def state_of(sequence: Sequence) -> RetrievalState:
-    if sequence.retrieval is None:
-        sequence.retrieval = RetrievalState()
-    return sequence.retrieval

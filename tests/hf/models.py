@@ -9,6 +9,9 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvstore
+from kvstore.hf.model import structure
+
+structure.KNOWN.append(__name__)  # the hook of `count_tokens` changes no key
 
 VOCABULARY = 97
 WINDOW = 8

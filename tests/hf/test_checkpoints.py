@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import kvstore
+from kvstore.engine import checkpoints
 from kvstore.hf import PagedCache
-from kvstore.hf.reuse import checkpoints
 from tests.hf.models import (
     HYBRIDS,
     LATER_HYBRIDS,
@@ -107,11 +107,11 @@ def test_checkpoints_are_bounded_in_number_and_bytes(monkeypatch):
     ask = Asker("lfm2")
     for length in range(30, 400, 30):
         ask.cache.prefill(ask.model, text(length))
-    kept = ask.cache.batch.rows[0].checkpoints
+    kept = ask.cache.runner.rows[0].checkpoints
     assert len(kept) == checkpoints.MOST_CHECKPOINTS
-    monkeypatch.setattr(checkpoints, "MOST_BYTES", 3 * kept[0].state_bytes)
+    monkeypatch.setattr(checkpoints, "MOST_BYTES", 3 * kept[0].size_bytes(only_windows=True))
     assert ask(text(390, 1)) == 20
-    assert len(ask.cache.batch.rows[0].checkpoints) == 3
+    assert len(ask.cache.runner.rows[0].checkpoints) == 3
     assert ask(text(390, 2)) == 20
 
 
@@ -120,12 +120,12 @@ def test_checkpoints_follow_a_copy_and_go_with_their_cache(family):
     ask = Asker(family)
     original = PagedCache(ask.model).prefill(ask.model, text(1600))
     assert original.stats().checkpoint_bytes > 0
-    ask.cache, pools = copy.deepcopy(original), original.batch.store.pools
+    ask.cache, pools = copy.deepcopy(original), original.runner.store.pools
     original.reset()
     assert original.stats().checkpoint_bytes == 0
     assert ask(text(1024, 1)) == 20
     ask.cache.reset()
-    assert [group.cache.pool.allocator.used for group in pools.groups] == [0] * len(pools.groups)
+    assert [kind.cache.pool.allocator.used for kind in pools.kinds] == [0] * len(pools.kinds)
 
 
 @pytest.mark.parametrize("family", ["lfm2", "gemma2", "qwen3_5_text"])

@@ -7,7 +7,7 @@ import torch
 
 import kvstore
 from kvstore.hf import PagedCache, Scheduler
-from kvstore.hf.step import compiled
+from kvstore.hf.step import graphs
 from tests.hf.models import DECODERS, assert_same_run, build, left_padded, patched, run, stock, tokens
 from tests.hf.test_scheduler import drain
 
@@ -48,7 +48,7 @@ class Recorder:
 def use_backend(monkeypatch, backend):
     real = torch.compile
     torch.compiler.reset()
-    monkeypatch.setattr(compiled.torch, "compile", lambda f, mode=None, **more: real(f, backend=backend, **more))
+    monkeypatch.setattr(graphs.torch, "compile", lambda f, mode=None, **more: real(f, backend=backend, **more))
     return backend
 
 

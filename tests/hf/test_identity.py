@@ -276,7 +276,7 @@ def test_an_empty_cache_follows_the_model_to_another_dtype():
     cache = PagedCache(model)
     model.float()
     assert_same_run(run(model, TEXT, cache=cache), run(model, TEXT))
-    assert cache.batch.store.caches[0].formats == ("f32", "f32")
+    assert cache.runner.store.caches[0].formats == ("f32", "f32")
 
 
 @pytest.mark.parametrize("cached", [20, 60])

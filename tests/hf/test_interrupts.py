@@ -25,8 +25,7 @@ def ctrl_c_at(line, work):
 
     def trace(frame, event, _):
         nonlocal count
-        # Python discards an exception raised in a finalizer.
-        if not frame.f_code.co_filename.startswith(PACKAGE) or frame.f_code.co_name == "drop":
+        if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
         count += event == "line"
         if event == "line" and count == line:
@@ -57,7 +56,7 @@ def test_ctrl_c_on_any_line_of_a_beam_search_leaks_no_block(points):
         cache = PagedCache(model).prefill(model, prompt[:, :40])
         return cache, ctrl_c_at(line, lambda: run(model, prompt, max_new_tokens=3, num_beams=2, cache=cache))
 
-    lines = interrupted(None)[1]
+    lines = min(own for _, own in [interrupted(None) for _ in range(3)])  # the first also makes lasting buffers
     for line in range(1, lines, lines // points):
         cache = interrupted(line)[0]
         assert_same_run(run(model, prompt, max_new_tokens=2, cache=cache), expected)

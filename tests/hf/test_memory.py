@@ -80,7 +80,7 @@ assert before - megabytes("VmRSS") > 120
 def test_caches_share_a_pool_and_each_has_its_own_cap():
     model = patched("llama", max_tokens=64)
     caches = [PagedCache(model).prefill(model, tokens(60, seed=seed)) for seed in range(4)]
-    assert len({id(cache.batch.store.caches[0].pool) for cache in caches}) == 1
+    assert len({id(cache.runner.store.caches[0].pool) for cache in caches}) == 1
     assert {cache.stats().used_bytes for cache in caches} == {2 * 64 * 2 * 2 * 16 * 4}
     with pytest.raises(kvstore.CacheFullError):
         model(tokens(1, 5), cache=caches[0])

@@ -16,7 +16,6 @@ import transformers
 import kvstore
 from kvstore import PrefixCache, Sparse
 from kvstore.hf import PagedCache, Scheduler, generate_batch
-from kvstore.hf.prefix import tree
 from tests.hf.models import (
     IMAGE_TOKEN,
     assert_same_run,
@@ -139,7 +138,7 @@ def test_a_document_is_stored_once():
     for seed in range(1, 11):
         served(text(320, seed))
     assert served.prefixes.stats().used_bytes == (10 + 10) * BLOCK_BYTES
-    pool = served.output.cache.batch.store.groups[0].cache.pool
+    pool = served.output.cache.runner.store.pools.kinds[0].cache.pool
     del served.output
     assert pool.allocator.used == 20
     served.prefixes.clear()
@@ -226,7 +225,7 @@ def test_threads_share_one_cache_and_one_copy_of_what_they_read_at_once(family, 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(ask, prompts)) == [alone(served.fresh, prompt, max_new_tokens=6) for prompt in prompts]
     assert served.prefixes.stats().missed_tokens >= 4 * 340
-    pool = PagedCache(served.model).batch.store.groups[0].cache.pool
+    pool = PagedCache(served.model).runner.store.pools.kinds[0].cache.pool
     # Each of a hybrid's checkpoints has a last block of its own.
     assert pool.allocator.used <= 10 + 12 * (1 if family == "llama" else 5)
 
@@ -289,16 +288,6 @@ def test_keys_of_other_rotary_frequencies_never_hit():
     for length in (40, 60, 100, 120, 50, 100):
         reference = build("llama", max_position_embeddings=64, rope_parameters=rope)
         assert_same_run(run(model, text(length)), run(reference, text(length)))
-
-
-def test_a_look_up_walks_the_prompt_and_not_the_entries(monkeypatch):
-    prefixes, document = tree.PrefixTree(), np.arange(1000)
-    for number in range(2000):
-        prefixes.add(np.append(document, [number, 7]), 0, number)
-    compared, common_length = [], tree.common_length
-    monkeypatch.setattr(tree, "common_length", lambda a, b: compared.append(len(a)) or common_length(a, b))
-    entry, length, _ = prefixes.find(np.append(document, [1234, 7, 8]), 1)
-    assert (entry.value, length, compared) == (1234, 1002, [1000, 2])
 
 
 def test_it_keeps_no_model_alive_and_follows_a_copy_of_one():

@@ -28,6 +28,10 @@ def files(directory):
     return sorted(directory.glob("*.kvprefix"))
 
 
+def contents(directory):
+    return sorted(path for path in directory.iterdir() if path.name != ".kvprefix.lock")
+
+
 def bytes_in(directory):
     return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
 
@@ -132,7 +136,7 @@ def test_a_full_disk_is_a_warning_and_costs_no_other_entry(tmp_path):
             read, flushed = [evicting(text(192)), holding(text(192))], holding.prefixes.flush()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (read, flushed, sorted(tmp_path.iterdir())) == ([192, 192], False, before)
+    assert (read, flushed, contents(tmp_path)) == ([192, 192], False, before)
     assert holding.prefixes.flush()
     assert [restarted("llama", tmp_path)(prompt) for prompt in (other, text(192, 1))] == [1, 20]
 
@@ -152,7 +156,7 @@ def test_files_are_private_and_nothing_else_is_deleted(tmp_path):
     for seed in range(5):
         served(tokens(1, 100, seed=seed))
     served.prefixes.clear()
-    assert sorted(directory.iterdir()) == sorted([link, *others[1:]])
+    assert contents(directory) == sorted([link, *others[1:]])
     assert [path.read_text() for path in others] == ["mine"] * 3
 
 
@@ -166,7 +170,7 @@ def test_the_least_recently_used_files_go_first(tmp_path):
 def test_both_limits_hold_through_many_requests(family, requests, tmp_path):
     rng, most = random.Random(0), 12 * BLOCK_BYTES
     served, documents = restarted(family, tmp_path, most, 3 * most), tokens(12, 160).tolist()
-    pool = kvstore.hf.PagedCache(served.model).batch.store.groups[0].cache.pool
+    pool = kvstore.hf.PagedCache(served.model).runner.store.pools.kinds[0].cache.pool
     for _ in range(requests // 5):
         prompts = [rng.choice(documents)[: rng.randrange(1, 160)] + rng.sample(range(3, 97), 4) for _ in range(5)]
         assert generate_batch(served.model, prompts, 2) == generate_batch(served.fresh, prompts, 2)
@@ -220,4 +224,4 @@ def test_processes_share_a_directory_and_survive_one_that_is_killed_while_writin
     assert len(list(abandoned.glob(".*.partial"))) == 1  # the second writer removed what the first left
     served = restarted("lfm2", abandoned, 0)
     assert [served(prompt) for prompt in (text(100), tokens(1, 200, seed=50), tokens(1, 200, seed=50))] == [1, 200, 1]
-    assert sorted(abandoned.iterdir()) == files(abandoned)
+    assert contents(abandoned) == files(abandoned)

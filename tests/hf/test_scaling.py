@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, DistributedConfig
 
 import kvstore
-from kvstore.hf.model.layout import patch_of
+from kvstore.hf.model.state import patch_of
 from tests.hf.models import assert_same_run, build, left_padded, patched, run, stock, tokens
 from tests.hf.test_cli import save_model
 from tests.support.processes import Processes, example_output
@@ -24,7 +24,7 @@ def gpus(count):
 
 
 def caches_of(result):
-    return result.cache.batch.store.caches
+    return result.cache.runner.store.caches
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
@@ -56,7 +56,7 @@ def test_a_saved_cache_loads_after_layers_have_moved_between_devices(tmp_path, s
     cache = kvstore.hf.PagedCache(saver).prefill(saver, ids[:, :190])
     cache.save(tmp_path / "saved")
     loaded = kvstore.hf.PagedCache.load(tmp_path / "saved", loader)
-    assert {len(each.batch.store.groups) for each in (cache, loaded)} == {1, 2}
+    assert {len(each.runner.store.pools.kinds) for each in (cache, loaded)} == {1, 2}
     with torch.no_grad():
         assert torch.equal(loader(ids[:, 190:], cache=loaded).logits, saver(ids[:, 190:], cache=cache).logits)
 

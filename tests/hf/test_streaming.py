@@ -79,7 +79,7 @@ def test_q4_0_keys_are_never_encoded_again_through_100_windows():
     for turn in range(100):
         logits.append(model(period, cache=cache).logits)
         used.append(cache.stats().used_bytes)
-        seq = cache.batch.rows[0].seqs[0]
+        seq = cache.runner.rows[0].tables[0].id
         sinks, latest = caches[0].get(0, seq, 0, 4)[0], caches[0].get(0, seq, 32 * turn)[0]
         if previous is not None:
             assert torch.equal(sinks, previous[0])

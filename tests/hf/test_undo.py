@@ -160,7 +160,7 @@ def test_any_story_gives_fresh_answers_and_loses_nothing(family, seed, tmp_path)
     actions += [story.change_weights, story.change_adapter, story.copy, story.save, story.load]
     for _ in range(100):
         story.rng.choice(actions)(story.rng.choice(story.caches))
-    pools = story.caches[0].batch.store.pools
+    pools = story.caches[0].runner.store.pools
     for cache in story.caches:
         cache.reset()
-    assert [group.cache.pool.allocator.used for group in pools.groups] == [0] * len(pools.groups)
+    assert [kind.cache.pool.allocator.used for kind in pools.kinds] == [0] * len(pools.kinds)

@@ -17,7 +17,7 @@ TREES = {
 SHARED = {"_C", "_mass", "_anchors", "_summarize", "_decode", "_prefill", "_retrieve"}
 SHARED |= {"_replace", "_make", "_fields", "_exit"}
 # Where other libraries' private names may stand.
-FOREIGN = ("kvstore.hf.compat", "kvstore.native.operators", "kvstore.native.fused")
+FOREIGN = ("kvstore.hf.compat", "kvstore.native.operators", "kvstore.native.fused", "kvstore.native.graphs")
 
 
 def nodes(tree, *kinds):
@@ -52,3 +52,10 @@ def test_no_private_name_is_used_outside_its_file():
 def test_no_two_classes_have_one_name():
     names = Counter(node.name for tree in TREES.values() for node in nodes(tree, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_engine_knows_no_model_library():
+    for name in (name for name in TREES if name.startswith("kvstore.engine")):
+        modules = [node.module or "" for node in nodes(TREES[name], ast.ImportFrom)]
+        modules += [alias.name for node in nodes(TREES[name], ast.Import) for alias in node.names]
+        assert [module for module in modules if module.startswith(("transformers", "kvstore.hf"))] == [], name

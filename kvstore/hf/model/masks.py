@@ -1,26 +1,13 @@
 """The mask function given to transformers: a small description in place of a dense square."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from kvstore.engine.layout import Rule
 from kvstore.errors import UnsupportedModelError
-
-
-@dataclass(frozen=True)
-class Rule:
-    """Causal attention, within a sliding `window` or a `chunk` if one is given.
-
-    Padding is no part of it: padded tokens are never stored.
-    """
-
-    window: int | None = None
-    chunk: int | None = None
-    ndim: ClassVar[int] = 4  # transformers leaves a mask of this rank alone
-
 
 CAUSAL = Rule()
 

@@ -1,6 +1,8 @@
 """Learn a model's layout by watching it read a few tokens, and refuse what the cache would get wrong."""
 
+import os
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,12 +14,15 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache, LinearAt
 from transformers.modeling_outputs import BaseModelOutput
 
 from kvstore.blocks.geometry import BLOCK_SIZES
+from kvstore.engine.layout import Index, LayerSpec, Layout, Rule, cross_key, index_key
+from kvstore.engine.pools import Pools
 from kvstore.errors import UnsupportedModelError
 from kvstore.hf.model import latent
 from kvstore.hf.model.handles import Handle, chosen_keys_of, sink_logits_of
-from kvstore.hf.model.layout import Index, LayerSpec, Layout, Patch, cross_key, index_key
-from kvstore.hf.model.masks import CAUSAL, Rule
+from kvstore.hf.model.masks import CAUSAL
 from kvstore.hf.model.rotary import ExactRotary, find_rotation, rope_limit, rotary_modules
+from kvstore.hf.model.state import Patch
+from kvstore.hf.storage.states import states_of
 
 _FAR_POSITION = 1_000_003  # past every trained length at which a model starts to scale its queries
 _KNOWN_TENSORS = {"position_bias", "s_aux", "sinks", "position_ids", "cache_position"}
@@ -188,20 +193,31 @@ def probe(model: Any) -> Layout:
         return _observe_layout(model)
 
 
-def current_layout(patch: Patch) -> Layout:
-    """The layout of the patch's model, probed again if that has moved to another dtype or device."""
-    with patch.runtime.lock:
+def current_pools(patch: Patch) -> Pools:
+    """Those for the model as it now is. A forked child gets its own, as its parent's may lie in a shared file."""
+    runtime, options = patch.runtime, patch.options
+    with runtime.lock:
         if patch.layout.placement != (patch.model.dtype, patch.model.device):
             patch.layout = probe(patch.model)
-        return patch.layout
+        if not (pools := runtime.pools()) or pools.layout is not patch.layout or pools.process != os.getpid():
+            pools = Pools(
+                patch.layout, options, runtime.lock, patch.prefix_cache.max_bytes if patch.prefix_cache else 0
+            )
+            is_reserved = options.cuda_graphs and options.max_tokens and patch.model.device.type != "cpu"
+            runtime.pools, runtime.kept_pools = weakref.ref(pools), pools if options.compile or is_reserved else None
+        return pools
 
 
 def _observe_layout(model: Any) -> Layout:
     cache = _watch(model, **sample_inputs(model, 3))
     specs = {key: layer.spec for key, layer in cache.seen.items()} | cache.indexes
-    devices = [layer.device or model.device for layer in cache.layers if isinstance(layer, LinearAttentionLayer)]
-    layout = Layout(specs, (model.dtype, model.device), rope_limit(model.config.get_text_config(decoder=True)), devices)
-    layout.scan_forgets = any(hasattr(module, "use_mambapy") for module in model.modules())
+    states = states_of([layer for layer in cache.layers if isinstance(layer, LinearAttentionLayer)])
+    layout = Layout(specs, (model.dtype, model.device), rope_limit(model.config.get_text_config(decoder=True)))
+    with torch.inference_mode(False):
+        layout.states = {
+            name: torch.empty(0, *x.shape[1:], dtype=x.dtype, device=x.device) for name, x in states.items()
+        }
+    layout.scan_restarts = any(hasattr(module, "use_mambapy") for module in model.modules())
     forwards = [module.forward for module in rotary_modules(model.get_decoder())]
     if rotaries := [forward for forward in forwards if isinstance(forward, ExactRotary)]:
         # A lone token attends to itself wherever it stands, so moving it changes nothing but the rotations.

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from kvstore.engine.layout import Rotation
 from kvstore.errors import UnsupportedModelError
 
 
@@ -104,27 +104,6 @@ class ExactRotary:
         channels, gain = self.tables[layer_type]
         angles = position_ids[..., None].to(x.device) * channels.to(x.device)
         return (angles.cos() * gain).to(x.dtype), (angles.sin() * gain).to(x.dtype)
-
-
-@dataclass(frozen=True, eq=False)
-class Rotation:
-    """How one layer's queries turn with position."""
-
-    frequencies: torch.Tensor  # float64 [pairs]
-    start: int  # the first channel that turns
-    interleaved: bool
-
-    def turn(self, q: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
-        """Return `q` [tokens, heads, dim] as it would be `shift` [tokens] positions later."""
-        angles = shift.to(q.device)[:, None, None] * self.frequencies.to(q.device)
-        cos, sin = angles.cos().float(), angles.sin().float()
-        middle, stop = self.start + len(self.frequencies), self.start + 2 * len(self.frequencies)
-        first = slice(self.start, stop, 2) if self.interleaved else slice(self.start, middle)
-        second = slice(self.start + 1, stop, 2) if self.interleaved else slice(middle, stop)
-        turned = q.clone()
-        turned[..., first] = q[..., first] * cos - q[..., second] * sin
-        turned[..., second] = q[..., second] * cos + q[..., first] * sin
-        return turned
 
 
 def find_rotation(rotaries: list[ExactRotary], near: torch.Tensor, far: torch.Tensor, shift: int) -> Rotation | None:

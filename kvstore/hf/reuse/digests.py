@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from kvstore.engine.rows import PAD, UNKNOWN
 from kvstore.hf import compat
-from kvstore.hf.storage.store import PAD, UNKNOWN
 
 MEDIA = -1  # filled by an image, audio or the like: a prompt that comes without those relies on the cache for it
 COPIED = -2  # from a stock cache, and taken on trust

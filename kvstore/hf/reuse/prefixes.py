@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvstore.hf.model.identity import PER_CALL, Identity
+from kvstore.engine.identity import PER_CALL, Identity
+from kvstore.engine.rows import PAD, UNKNOWN, Row
 from kvstore.hf.reuse.digests import COPIED, MEDIA, digests_of, embedding_digests, encoded_slots, has_media
-from kvstore.hf.storage.batch import Batch
-from kvstore.hf.storage.states import States, row_of, stacked
-from kvstore.hf.storage.store import PAD, UNKNOWN, Row
+from kvstore.hf.storage.runner import CacheRunner
 
 
 def _first(flags: torch.Tensor) -> int:
@@ -19,7 +18,7 @@ def _first(flags: torch.Tensor) -> int:
     return int(found[0]) if len(found) else len(flags)
 
 
-class Text(NamedTuple):
+class Unpadded(NamedTuple):
     """A row or a prompt, less the padding that has no bearing on its keys."""
 
     ids: torch.Tensor
@@ -27,7 +26,7 @@ class Text(NamedTuple):
     slots: torch.Tensor  # where each stood, and then the number of all slots
 
     @classmethod
-    def of(cls, ids: torch.Tensor, digests: torch.Tensor, padding: str) -> "Text":
+    def of(cls, ids: torch.Tensor, digests: torch.Tensor, padding: str) -> "Unpadded":
         """`padding` says which is left out: "all", "left" or "none"."""
         kept = {"all": ids != PAD, "left": (ids != PAD).cumsum(0) > 0, "none": ids >= PAD}[padding]
         return cls(ids[kept].long(), digests[kept], torch.cat([kept.nonzero()[:, 0], digests.new_tensor([len(ids)])]))
@@ -62,7 +61,7 @@ class Prompt:
             return cls(model, ids, digests.masked_fill(earlier, 0), False, placed_by_images)
         return cls(model, ids, digests, bool(media.any() or (ids == UNKNOWN).any()), placed_by_images)
 
-    def compare(self, text: Text, row: Text) -> tuple[int, int]:
+    def compare(self, text: Unpadded, row: Unpadded) -> tuple[int, int]:
         """How many entries of `text` the row shares, and how many of the row's it cannot do without."""
         ids, own = text.ids[: len(row.ids)], row.digests.clone()
         own_ids = row.ids[: len(ids)]
@@ -92,17 +91,19 @@ class Prompt:
 class Reuse:
     """The rows that each text of a prompt goes on from. Its time is linear in the rows, apart from sorting them."""
 
-    def __init__(self, batch: Batch, prompt: Prompt, now: Identity) -> None:
-        self.rows, self.prompt, pools = batch.read_ids(), prompt, batch.store.pools
+    def __init__(self, runner: CacheRunner, prompt: Prompt, now: Identity) -> None:
+        self.rows, self.prompt, pools = runner.read_ids(), prompt, runner.store.pools
         # Windows and recurrent layers count the padding between tokens. A stock cache has stored all of its own.
-        self.recurrent = bool(pools.layout.recurrent_devices)
-        padding = "left" if self.recurrent or any(cache.window for cache in batch.store.caches) else "all"
+        self.recurrent = bool(pools.states)
+        padding = "left" if self.recurrent or any(cache.window for cache in runner.store.caches) else "all"
         padding = "none" if any(COPIED in row.digests[:1] for row in self.rows) else padding
         self.keeps_slots = padding == "none"
         digests = torch.zeros_like(prompt.ids) if prompt.digests is None else prompt.digests
-        self.texts = [Text.of(ids, own, padding) for ids, own in zip(prompt.ids, digests, strict=True)]
-        self.stored = [Text.of(row.id_tensor(), row.digest_tensor(), padding) for row in self.rows]
-        self.usable = [row.identity == now and PER_CALL not in now.adapters for row in self.rows]
+        self.texts = [Unpadded.of(ids, own, padding) for ids, own in zip(prompt.ids, digests, strict=True)]
+        self.stored = [Unpadded.of(row.id_tensor(), row.digest_tensor(), padding) for row in self.rows]
+        self.usable = [
+            row.identity and not row.identity.difference(now) and PER_CALL not in now.adapters for row in self.rows
+        ]
         order = sorted((text.sort_key(), number) for number, text in enumerate(self.stored))
         self.matches = []
         for number, text in enumerate(self.texts):
@@ -113,21 +114,21 @@ class Reuse:
             )
             self.matches.append(max((self._match(text, row) for row in rows), key=lambda match: match.shared))
 
-    def _match(self, text: Text, row: int) -> Match:
+    def _match(self, text: Unpadded, row: int) -> Match:
         shared, needed = self.prompt.compare(text, self.stored[row])
         beyond = max(needed - len(text.ids), 0)
         needed = int(text.slots[needed - beyond - 1]) + 1 + beyond if needed else 0
-        return Match(int(text.slots[shared * self.usable[row]]), needed, row)
+        return Match(int(text.slots[shared if self.usable[row] else 0]), needed, row)
 
     @property
     def shared(self) -> int:
         """The slots that all texts share with their rows."""
         return min(match.shared for match in self.matches)
 
-    def _pairs(self) -> "zip[tuple[Text, int]]":
+    def _pairs(self) -> "zip[tuple[Unpadded, int]]":
         return zip(self.texts, (match.row for match in self.matches), strict=True)
 
-    def _latest_start(self, text: Text, number: int, most: int) -> int:
+    def _latest_start(self, text: Unpadded, number: int, most: int) -> int:
         """The last of the text's slots, up to `most`, from which that row can go on."""
         stored, count = self.stored[number], int((text.slots < most).sum())
         if count in (0, len(stored.ids)):
@@ -157,22 +158,17 @@ class Reuse:
             )
         return kept
 
-    def fork_rows(self, kept: int, states: States) -> tuple[list[Row], States]:
-        """Return rows that hold the prompt's first `kept` slots, and their recurrent states, given the present ones."""
-        forks, own_states = [], []
+    def fork_rows(self, kept: int) -> list[Row]:
+        """Return rows that hold the prompt's first `kept` slots."""
+        forks = []
         for ids, (text, number) in zip(self.prompt.ids, self._pairs(), strict=True):
-            stored, source, count = self.stored[number], self.rows[number], int((text.slots < kept).sum())
-            row = source.fork(int(stored.slots[count - 1]) + 1 if count else 0)
+            stored, count = self.stored[number], int((text.slots < kept).sum())
+            forks.append(row := self.rows[number].fork(int(stored.slots[count - 1]) + 1 if count else 0))
             if not self.keeps_slots:  # lay its tokens out under the prompt's padding
                 laid = torch.stack([torch.full_like(ids[:kept], PAD), torch.zeros_like(ids[:kept])]).long()
                 laid[:, text.slots[:count]] = torch.stack([stored.ids[:count], stored.digests[:count]])
                 row.record(0, *laid.tolist())
-            forks.append(row)
-            if count == len(stored.ids):
-                own_states.append(row_of(states, number))
-            else:
-                own_states.append(checkpoint.states if (checkpoint := source.checkpoint_for(row.length)) else {})
-        return forks, stacked(own_states)
+        return forks
 
 
 def inputs_behind(rows: list[Row], device: torch.device) -> dict[str, torch.Tensor] | None:

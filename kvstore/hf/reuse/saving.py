@@ -1,6 +1,5 @@
 """A `PagedCache` as one file. docs/file-format.md describes it."""
 
-import contextlib
 import json
 import os
 from dataclasses import asdict
@@ -8,21 +7,21 @@ from typing import Any
 
 import torch
 
+from kvstore.engine.checkpoints import worth_saving
+from kvstore.engine.identity import OFFLOADED, PER_CALL, Identity
+from kvstore.engine.pools import Pools, Store
+from kvstore.engine.rows import PAD, UNKNOWN, Row
 from kvstore.errors import CacheFullError, CorruptFileError, checked_int
-from kvstore.files.container import FilePath, Tensors, checked_path, expect_tensor, read_file, within, write_file
+from kvstore.files.container import FilePath, Tensors, checked_path, expect_tensor, read_file, write_file
 from kvstore.files.layers import join_layers
 from kvstore.files.sharing import export_sequences, import_sequences
 from kvstore.hf.model import settings
-from kvstore.hf.model.identity import OFFLOADED, PER_CALL, Identity
-from kvstore.hf.model.layout import Patch
-from kvstore.hf.reuse.checkpoints import worth_saving
-from kvstore.hf.storage.batch import Batch
-from kvstore.hf.storage.states import put_states, states_of
-from kvstore.hf.storage.store import PAD, UNKNOWN, Pools, Row
+from kvstore.hf.model.state import Patch
+from kvstore.hf.storage.runner import CacheRunner
 
 _VERSION = 2
 _ENTRY = "paged_cache"
-_GROUPS = "layers per device"  # recorded with the model, but free to differ
+_KINDS = "layers per device"  # recorded with the model, but free to differ
 _ROW_FIELDS = ("length", "cross_length", "floor", "origin")
 
 
@@ -41,59 +40,54 @@ def _described(pools: Pools, identity: Identity) -> dict[str, Any]:
     return {
         "dtype": identity.dtype,
         "adapters": identity.adapters,
-        "kv_dtype": " and ".join(sorted({",".join(group.cache.formats) for group in pools.groups})),
+        "kv_dtype": " and ".join(sorted({",".join(kind.cache.formats) for kind in pools.kinds})),
         "weights": identity.weights,
         "streaming": streaming and asdict(streaming),
     }
 
 
-def save(patch: Patch | None, batch: Batch, recurrent: list[Any], path: FilePath) -> None:
-    """Write the rows of `batch`, with the identity that their keys were computed under, and the recurrent states."""
-    pools, rows = batch.store.pools, batch.read_ids()
-    now = patch.identity(0) if patch else None
+def save(patch: Patch | None, runner: CacheRunner, path: FilePath) -> None:
+    """Write the rows, with the identity that their keys were computed under."""
+    pools, rows = runner.store.pools, runner.read_ids()
+    now = patch.identity() if patch else None
     identity = next((row.identity for row in rows if row.identity and row.length), now)
-    if (model := pools.model()) is None or identity is None:
+    if (model := runner.model()) is None or identity is None:
         raise ValueError("the model that this cache belongs to no longer exists, or is no longer patched")
-    if patch and now and now.weights == identity.weights:
-        with patch.runtime.lock:
-            patch.runtime.watcher.forget()
-            if patch.identity(0).weights != identity.weights:
-                raise ValueError("a weight was written through `.data`, and maybe after these keys were computed")
+    if patch and now and now.weights == identity.weights != patch.identity(whole=True).weights:
+        raise ValueError("a weight was written through `.data`, and maybe after these keys were computed")
     tensors: dict[str, torch.Tensor] = {}
     for number, row in enumerate(rows):
         tensors[f"row.{number}.ids"], tensors[f"row.{number}.stamps"] = row.id_tensor(), row.digest_tensor()
     checkpoints = [  # each is saved as one more row
         (number, checkpoint)
         for number, row in enumerate(rows)
-        for checkpoint in worth_saving(row, (batch.prompt_length or batch.slots) - row.left_padding)
+        for checkpoint in worth_saving(row, (runner.prompt_length or runner.slots) - row.left_padding)
     ]
     for number, (_, checkpoint) in enumerate(checkpoints, len(rows)):
-        tensors |= {f"row.{number}.recurrent.{name}": tensor for name, tensor in checkpoint.states.items()}
+        tensors |= {f"row.{number}.recurrent.{name}": tensor for name, tensor in checkpoint.states().items()}
     with pools.lock:
-        for index, cache in enumerate(batch.store.caches):
-            sequences = [cache.sequences.find(row.seqs[index]) for row in rows]
-            sequences += [checkpoint.frozen[index] for _, checkpoint in checkpoints]
-            for number, own in enumerate(export_sequences(cache.sequences, sequences)):
+        for index, owner in enumerate(runner.store.owners):
+            tables = [row.tables[index] for row in (*rows, *(checkpoint for _, checkpoint in checkpoints))]
+            for number, own in enumerate(export_sequences(owner, tables)):
                 tensors |= {f"row.{number}.group.{index}.{name}": tensor for name, tensor in own.items()}
-    tensors |= {f"recurrent.{name}": tensor for name, tensor in states_of(recurrent if rows else []).items()}
+    tensors |= {f"recurrent.{name}": tensor for name, tensor in runner.get_states().items() if rows}
     entry = {
-        "model": {**_described(pools, identity), _GROUPS: [group.keys for group in pools.groups]},
+        "model": {**_described(pools, identity), _KINDS: [kind.keys for kind in pools.kinds]},
         "config": settings.plain_settings(model.config),
         "rotary_length": identity.rotary_length,
-        "prompt_length": batch.prompt_length,
+        "prompt_length": runner.prompt_length,
         "rows": [
             {"adapters": (row.identity or identity).adapters, **{name: getattr(row, name) for name in _ROW_FIELDS}}
             for row in rows
         ],
-        "checkpoints": [{"row": row, "length": own.length, "parting": own.is_parting} for row, own in checkpoints],
+        "checkpoints": [{"row": row, "length": own.length, "parting": own.is_branch} for row, own in checkpoints],
     }
     write_file(_own_file(model, path), tensors, {_ENTRY: json.dumps(entry)}, _VERSION)
 
 
 def _saved_identity(patch: Patch, pools: Pools, entry: dict[str, Any], path: FilePath, check_config: bool) -> Identity:
     """Raise unless the file's keys are the model's own."""
-    patch.runtime.watcher.forget()
-    now, saved = patch.identity(0), entry["model"]
+    now, saved = patch.identity(whole=True), entry["model"]
     wanted = _described(pools, now)
     if "config" in entry:
         difference, rotary_length = settings.difference(entry["config"], patch.model.config), entry["rotary_length"]
@@ -115,9 +109,9 @@ def _saved_identity(patch: Patch, pools: Pools, entry: dict[str, Any], path: Fil
     return now._replace(rotary_length=rotary_length)
 
 
-def load(patch: Patch, batch: Batch, recurrent: list[Any], path: FilePath, check_config: bool) -> None:
-    """Fill an empty `batch` and its `recurrent` layers from a file."""
-    path, pools = _own_file(patch.model, path), batch.store.pools
+def load(patch: Patch, runner: CacheRunner, path: FilePath, check_config: bool) -> None:
+    """Fill an empty cache from a file."""
+    path, pools = _own_file(patch.model, path), runner.store.pools
     tensors, metadata = read_file(path)
     if _ENTRY not in metadata:
         raise ValueError(f"{path} was not written by PagedCache.save")
@@ -125,21 +119,17 @@ def load(patch: Patch, batch: Batch, recurrent: list[Any], path: FilePath, check
         entry = json.loads(metadata[_ENTRY])
         with patch.runtime.lock, pools.lock:
             identity = _saved_identity(patch, pools, entry, path, check_config)
-            with contextlib.suppress(CacheFullError):  # while checkpoints load, they count toward `max_tokens`
-                batch.replace(_load_rows(batch, tensors, entry, identity, entry.get("checkpoints", [])))
+            runner.replace(_load_rows(runner.store, tensors, entry, identity))
             pools.collect()
-            if not batch.rows:
-                batch.replace(_load_rows(batch, tensors, entry, identity, []))
-        batch.prompt_length = entry["prompt_length"]
+        runner.prompt_length = entry["prompt_length"]
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise CorruptFileError(f"{path} is not a whole PagedCache: {error!r}") from error
-    put_states(recurrent, pools.layout.recurrent_devices, within(tensors, "recurrent."), batch.slots)
 
 
-def _load_rows(
-    batch: Batch, tensors: Tensors, entry: dict[str, Any], identity: Identity, checkpoints: list[Any]
-) -> list[Row]:
-    rows, groups = [Row(batch.store) for _ in entry["rows"]], entry["model"][_GROUPS]
+def _load_rows(store: Store, tensors: Tensors, entry: dict[str, Any], identity: Identity) -> list[Row]:
+    """They are loaded beside their checkpoints, which count toward no cap, and then forked into the `store`."""
+    spare, checkpoints = Store(store.pools, capped=False), entry.get("checkpoints", [])
+    rows, groups = [Row(spare) for _ in entry["rows"]], entry["model"][_KINDS]
     for number, (row, fields) in enumerate(zip(rows, entry["rows"], strict=True)):
         ids = expect_tensor(tensors, f"row.{number}.ids", torch.int32, (None,))
         row.record(0, ids.tolist(), expect_tensor(tensors, f"row.{number}.stamps", torch.int64, (len(ids),)).tolist())
@@ -151,31 +141,43 @@ def _load_rows(
         if len(parts := name.split(".", 4)) == 5 and parts[2] == "group":
             saved.setdefault((parts[1], parts[3]), {})[parts[4]] = tensor
     places = {key: (str(index), layer) for index, keys in enumerate(groups) for layer, key in enumerate(keys)}
-    for group, cache in zip(batch.store.groups, batch.store.caches, strict=True):
+    for kind, owner in zip(store.pools.kinds, spare.owners, strict=True):
 
-        def whole(read: Any, keys: list[int] = group.keys) -> Tensors:
-            """The row's tensors for this group, though its layers may have been saved in others."""
+        def whole(read: Any, keys: list[int] = kind.keys) -> Tensors:
+            """The row's tensors for this kind, though its layers may have been saved in others."""
             if keys in groups:
                 return read(places[keys[0]][0])
             parts = {index: read(index) for index in {places[key][0] for key in keys}}
             return join_layers([(parts[places[key][0]], places[key][1]) for key in keys])
 
-        sequences = import_sequences(cache.sequences, saved, len(rows) + len(earlier), whole)
+        sequences = import_sequences(owner, saved, len(rows) + len(earlier), whole)
         for row, sequence in zip(rows + earlier, sequences, strict=True):
-            row.seqs.append(sequence.id)
-            expected = len(row.ids) - row.ids.count(PAD) if group.spec.rule else row.cross_length
+            row.tables.append(sequence)
+            expected = len(row.ids) - row.ids.count(PAD) if kind.spec.rule else row.cross_length
             if sequence.length != expected:
                 raise CorruptFileError(f"a row has {expected} tokens, but keys for {sequence.length}")
-    for number, (row, fields) in enumerate(zip(earlier, checkpoints, strict=True), len(rows)):
-        states = {
-            name: expect_tensor(tensors, f"row.{number}.recurrent.{name}", like.dtype, (1, *like.shape[1:]))
-            for name, like in within(tensors, "recurrent.").items()
-        }
-        checkpoint = row.checkpoint(row.length, states)
-        checkpoint.is_parting = bool(fields["parting"])
-        rows[fields["row"]].checkpoints += (checkpoint,)
-    batch.store.release(earlier)
+    for number, row in enumerate(rows + earlier):
+        prefix, count, place = ("", len(rows), number) if number < len(rows) else (f"row.{number}.", 1, 0)
+        if row.length and (states := store.pools.layout.states):
+            row.keep_states(
+                {
+                    name: _state(tensors, f"{prefix}recurrent.{name}", count, like)[place:]
+                    for name, like in states.items()
+                }
+            )
+    for row, fields in zip(earlier, checkpoints, strict=True):
+        row.is_branch = bool(fields["parting"])
+        rows[fields["row"]].checkpoints += (row,)
+    rows = [row.fork(store=store) for row in rows]
+    for owner in store.owners:
+        if owner.used > (owner.max_blocks or owner.used):
+            raise CacheFullError(f"the file needs {owner.used} blocks, but max_tokens allows {owner.max_blocks}")
     return rows
+
+
+def _state(tensors: Tensors, name: str, rows: int, like: torch.Tensor) -> torch.Tensor:
+    """Under autocast it has another dtype than the model's."""
+    return expect_tensor(tensors, name, tensors[name].dtype, (rows, *like.shape[1:]))
 
 
 def _row_at(checkpoint: dict[str, Any], rows: list[Row]) -> Row:

@@ -5,8 +5,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from kvstore.engine.tokens import Tokens
 from kvstore.hf.cache import PROGRESS_DELAY_SECONDS
-from kvstore.hf.serving.logprobs import Tokens
 from kvstore.hf.serving.scheduler import Scheduler
 
 
@@ -20,19 +20,19 @@ def generate_batch(
 ) -> list[Tokens]:
     """Return the new token ids for each of `prompts`, in order. `max_new_tokens` is one number, or one per prompt.
 
-    The options are those of `Scheduler.add`.
+    The options are those of `Scheduler.add`. Under `num_return_sequences` a prompt's answers follow each other.
     If requests fail, the others finish, and then the first error is raised with all the answers as its `results`.
     """
     given = max_new_tokens.tolist() if hasattr(max_new_tokens, "tolist") else max_new_tokens  # type: ignore[union-attr]
     limits = list(given) if isinstance(given, Sequence) else [given] * len(prompts)
     if len(limits) != len(prompts):
         raise ValueError(f"max_new_tokens has {len(limits)} entries, but there are {len(prompts)} prompts")
-    scheduler = Scheduler(model)
+    scheduler = Scheduler(model, frozen=True)
     for prompt, limit in zip(prompts, limits, strict=True):
         scheduler.add(prompt, limit, **generation_options)
-    results: list[Tokens] = [Tokens() for _ in prompts]
+    results: list[Tokens] = [Tokens() for _ in range(len(scheduler))]
     errors: list[Exception] = []
-    bar = tqdm(desc="generate", total=len(prompts), unit="prompt", delay=PROGRESS_DELAY_SECONDS, disable=not progress)
+    bar = tqdm(desc="generate", total=len(results), unit="prompt", delay=PROGRESS_DELAY_SECONDS, disable=not progress)
     with bar:
         while scheduler:
             try:

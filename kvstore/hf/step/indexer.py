@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvstore.engine.layout import index_key
+from kvstore.engine.plan import Plan
 from kvstore.errors import UnsupportedModelError
 from kvstore.hf.cache import PagedCache
-from kvstore.hf.model.layout import index_key, patch_of
 from kvstore.hf.model.probe import RecordingCache
-from kvstore.hf.step.plan import RUNNING, Plan
+from kvstore.hf.model.state import patch_of
+from kvstore.hf.step.attend import running
 from kvstore.hf.storage.index import RowIndex
 
 # Pairs of a query and a key that are scored at once. An indexer holds several floats for each and each of its heads.
@@ -26,7 +28,7 @@ class PagedIndexer:
     """Stands in for an indexer's `forward`."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self.inner, self.layer = module, module.forward, int(module.layer_idx)
+        self.module, self.func, self.layer = module, module.forward, int(module.layer_idx)
         parameters = inspect.signature(type(module).forward).parameters
         self.names = [name for name, own in parameters.items() if own.kind != own.VAR_KEYWORD][1:]
         self.per_token = [name for name in self.names if name not in ("attention_mask", "cache")]
@@ -39,18 +41,18 @@ class PagedIndexer:
         if isinstance(cache := inputs.get("cache"), RecordingCache):
             return self._observe(cache, inputs)
         if not isinstance(cache, PagedCache):
-            return self.inner(*args, **kwargs)
+            return self.func(*args, **kwargs)
         values = [inputs[name] if isinstance(inputs[name], tuple) else (inputs[name],) for name in self.per_token]
         tensors, sizes = [x.detach() for value in values for x in value], [len(value) for value in values]
         if torch.compiler.is_compiling():
-            chosen = _choose_op(tensors, sizes, cache.batch.model_id, self.layer, self.lists, self.width)
+            chosen = _choose_op(tensors, sizes, self.layer, self.lists, self.width)
         else:
-            chosen = self.choose(cache.batch.plan, tensors, sizes)
+            chosen = self.choose(cache.runner.plan, tensors, sizes)
         return (chosen, None) if self.block_tokens else chosen[:, 0]
 
     def _observe(self, cache: RecordingCache, inputs: dict[str, Any]) -> Any:
         cache.in_indexer = True
-        output = self.inner(**inputs)
+        output = self.func(**inputs)
         cache.in_indexer = False
         if index_key(self.layer) not in cache.indexes:
             raise UnsupportedModelError(f"{type(self.module).__name__} does not cache its keys as compressed states")
@@ -67,7 +69,7 @@ class PagedIndexer:
     @torch.no_grad()
     def choose(self, plan: Plan, tensors: list[Tensor], sizes: list[int]) -> Tensor:
         """Store the pass's keys, and return int32 [batch, lists, slots, width]. `sizes` are the arguments'."""
-        if "shown" in plan.tensors or not plan.follows_rule:
+        if "key_mask" in plan.tensors or not plan.batch.follows_rule:
             raise UnsupportedModelError(
                 "a model with an indexer takes neither a 4D mask nor one that hides cached tokens"
             )
@@ -75,7 +77,7 @@ class PagedIndexer:
         packed = [plan.pack(x.expand(batch, slots, *x.shape[2:])[:, None])[:, 0] for x in tensors]
         chosen = torch.full((len(packed[0]), self.lists, self.width), -1, dtype=torch.int32, device=packed[0].device)
         added, done = [], 0
-        for row, count, length in zip(plan.rows, plan.counts, plan.lengths, strict=True):
+        for row, count, length in zip(plan.batch.rows, plan.batch.counts, plan.batch.lengths, strict=True):
             index = RowIndex(row, index_key(self.layer), length - count)
             while step := min(length - index.length, max(_MOST_PAIRS // max(length, 1), _FEWEST_QUERIES)):
                 own = self._choose_in_row(index, [x[None, done : done + step] for x in packed], sizes)
@@ -83,9 +85,9 @@ class PagedIndexer:
                 done += step
             added += index.added
         if added:
-            group, layer = plan.pools.places[index_key(self.layer)]
-            pool, rows = plan.caches[group].pool, pad(torch.cat(added), (0, 0, 0, 0, 0, len(chosen) - done))
-            pool.write(layer, plan.steps[group], rows.to(pool.device), None)
+            kind, layer = plan.pools.places[index_key(self.layer)]
+            pool, rows = plan.caches[kind].pool, pad(torch.cat(added), (0, 0, 0, 0, 0, len(chosen) - done))
+            pool.write(layer, plan.steps[kind], rows.to(pool.device), None)
         return plan.unpack(chosen, batch, slots).transpose(1, 2)
 
     def _choose_in_row(self, index: RowIndex, tensors: list[Tensor], sizes: list[int]) -> Tensor:
@@ -93,7 +95,7 @@ class PagedIndexer:
         rest, start, device = iter(tensors), index.length, tensors[0].device
         values = [next(rest) if size == 1 else tuple(next(rest) for _ in range(size)) for size in sizes]
         counts = torch.arange(start + tensors[0].shape[1] + 1, device=device)  # of the real tokens before each slot
-        output = self.inner(**dict(zip(self.per_token, values, strict=True)), attention_mask=counts[None], cache=index)
+        output = self.func(**dict(zip(self.per_token, values, strict=True)), attention_mask=counts[None], cache=index)
         if not self.block_tokens:
             return output[0, :, None]
         blocks = output[0][0].transpose(0, 1)
@@ -103,11 +105,11 @@ class PagedIndexer:
 
 # In a compiled graph the indexer is one opaque call, as the lengths that it works with change at every step.
 @torch.library.custom_op("kvstore_hf::choose", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _choose_op(tensors: list[Tensor], sizes: list[int], model_id: int, layer: int, lists: int, width: int) -> Tensor:
-    plan: Any = RUNNING[model_id]
-    return patch_of(plan.pools.model()).indexers[layer].choose(plan, tensors, sizes).contiguous()
+def _choose_op(tensors: list[Tensor], sizes: list[int], layer: int, lists: int, width: int) -> Tensor:
+    runner = running.get().runner
+    return patch_of(runner.model()).indexers[layer].choose(runner.plan, tensors, sizes).contiguous()
 
 
 @_choose_op.register_fake
-def _(tensors: list[Tensor], sizes: list[int], model_id: int, layer: int, lists: int, width: int) -> Tensor:
+def _(tensors: list[Tensor], sizes: list[int], layer: int, lists: int, width: int) -> Tensor:
     return tensors[0].new_empty(len(tensors[0]), lists, tensors[0].shape[1], width, dtype=torch.int32)

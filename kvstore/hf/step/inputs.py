@@ -1,5 +1,7 @@
 """The arguments and the result of a patched model's `forward`: what is refused, and how a call is cut into passes."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,9 +10,9 @@ from transformers.utils import ModelOutput
 from kvstore.blocks.sequences import ROLLBACK_TOKENS
 from kvstore.errors import UnsupportedModelError
 from kvstore.hf import compat
-from kvstore.hf.model.layout import IMPLEMENTATION, Patch
+from kvstore.hf.model.state import IMPLEMENTATION, Patch
 from kvstore.hf.reuse.digests import TOKEN_TYPES, has_media
-from kvstore.hf.storage.batch import Batch
+from kvstore.hf.storage.runner import CacheRunner
 from kvstore.retrieval.prefill import cut_at
 from kvstore.retrieval.settings import reads_sparsely
 
@@ -87,7 +89,7 @@ def chunk_cuts(patch: Patch, mask: torch.Tensor | None, start: int, stop: int, c
     return [*cuts, stop] if start < stop else []
 
 
-def cuts_of(patch: Patch, batch: Batch, inputs: Inputs, prefix: str, activated: bool) -> list[int]:
+def cuts_of(patch: Patch, runner: CacheRunner, inputs: Inputs, prefix: str, activated: bool) -> list[int]:
     """Where a call's tokens are cut into passes, with 0 and their number.
 
     An `activated` LoRA counts its invocation from the end of the call, so that cannot be cut.
@@ -96,27 +98,43 @@ def cuts_of(patch: Patch, batch: Batch, inputs: Inputs, prefix: str, activated: 
     cuts = {0, count}
     if count == 1 or inputs.get("labels") is not None:
         return [0, count]
-    if patch.options.sparse and 0 < (in_prompt := (batch.prompt_length or 0) - batch.slots) < count:
+    if patch.options.sparse and 0 < (in_prompt := (runner.prompt_length or 0) - runner.slots) < count:
         if activated:
             raise UnsupportedModelError("with an activated LoRA, a call cannot span the end of a sparse cache's prompt")
         cuts.add(in_prompt)
     # Any other call stays one pass, for hooks that collect a layer's output. Token types can make tokens see later
     # ones, and Mamba 1 reads all but a first pass token by token.
     keeps_few = isinstance(kept_logits := inputs.get("logits_to_keep"), int) and kept_logits > 0
-    is_prompt = keeps_few or batch.slots < (batch.prompt_length or 0)
+    is_prompt = keeps_few or runner.slots < (runner.prompt_length or 0)
     is_typed = inputs.get("token_type_ids") is not None
-    chunk = MOST_PASS_SLOTS if is_prompt and not patch.layout.scan_forgets and not is_typed else count
+    chunk = MOST_PASS_SLOTS if is_prompt and not patch.layout.scan_restarts and not is_typed else count
     # Windows release their blocks between passes only.
     chunk = PREFILL_CHUNK_TOKENS if patch.options.streaming else chunk
-    for cache in batch.store.caches:
+    for cache in runner.store.caches:
         if cache.window and cache.max_tokens:
             kept = cache.window + cache.sink_tokens + ROLLBACK_TOKENS + 3 * cache.block_size
             chunk = min(chunk, room) if (room := cache.max_tokens // rows - kept) > 0 else chunk
-    marks = [slot for slot in batch.marks if slot < batch.slots + count and patch.layout.recurrent_devices]
-    if (chunk < count or marks) and not (activated or prefix) and _can_be_cut(patch.model.config, inputs):
-        slots = chunk_cuts(patch, inputs.get("attention_mask"), batch.slots, batch.slots + count, chunk)
-        cuts.update(slot - batch.slots for slot in slots + marks * (not is_typed))
+    due = [slot for row in runner.rows[:1] for slot in row.due if slot < runner.slots + count and runner.recurrent]
+    if (chunk < count or due) and not (activated or prefix) and _can_be_cut(patch.model.config, inputs):
+        slots = chunk_cuts(patch, inputs.get("attention_mask"), runner.slots, runner.slots + count, chunk)
+        cuts.update(slot - runner.slots for slot in slots + due * (not is_typed))
     return sorted(cuts)
+
+
+@contextlib.contextmanager
+def placed_as_one_pass(decoder: torch.nn.Module) -> Iterator[None]:
+    """Where a model leaves the first pass's positions to its decoder, have it leave the later ones too.
+
+    A multimodal model would take those for decoding, and shift them by the images of its previous call.
+    """
+    are_left: list[bool] = []
+
+    def place(_module: Any, args: Any, kwargs: Inputs) -> Any:
+        are_left.append(kwargs.get("position_ids") is None)
+        return (args, {**kwargs, "position_ids": None}) if are_left[0] and not are_left[-1] else None
+
+    with decoder.register_forward_pre_hook(place, with_kwargs=True):
+        yield
 
 
 def joined(outputs: list[Any], logits_to_keep: Any) -> Any:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, LinearAttentionLayer
 
+from kvstore.engine.layout import LayerSpec, cross_key
+from kvstore.engine.rows import PAD
 from kvstore.errors import UnsupportedModelError
 from kvstore.hf.model.handles import Handle, ReadOnly
-from kvstore.hf.model.layout import LayerSpec, cross_key
-from kvstore.hf.storage.batch import Batch
-from kvstore.hf.storage.store import PAD
+from kvstore.hf.storage.runner import CacheRunner
 
 
 class PagedLayer(CacheLayerMixin):
@@ -18,45 +18,45 @@ class PagedLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, batch: Batch, key: int, sliding_window: int | None = None) -> None:
-        self.batch, self.key = batch, key
+    def __init__(self, runner: CacheRunner, key: int, sliding_window: int | None = None) -> None:
+        self.runner, self.key = runner, key
         self.sliding_window = sliding_window  # of the stock layer: how much of the past `read` returns
         self.is_sliding = sliding_window is not None
         self.is_initialized = True
-        self.arriving = 0  # slots that this pass has added
-        self._shown: tuple[Any, Any] = (None, None)
+        self._decoded: tuple[Any, Any] = (None, None)
 
     @property
     def spec(self) -> LayerSpec:
-        return self.batch.store.pools.layout.layers[self.key]
+        return self.runner.store.pools.layout.layers[self.key]
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         """The pool is ready from the start."""
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not self.batch.in_pass:
+        if self.runner.plan is None:
             raise UnsupportedModelError("a PagedCache is written only by a forward pass of the model it was made for")
-        self.arriving, rows = key_states.shape[2], key_states.shape[0]
+        self.runner.plan.arrived[self.key], rows = key_states.shape[2], key_states.shape[0]
         return Handle(self, False, rows, key_states), Handle(self, True, rows, value_states)
 
     def slots(self) -> Any:
-        batch = self.batch
-        if batch.traced_slots is not None:
-            return batch.traced_slots + self.arriving
-        return (batch.slots if self.spec.rule else batch.cross_slots) + self.arriving
+        runner, plan = self.runner, self.runner.plan
+        arrived = 0 if plan is None else plan.arrived.get(self.key, 0)
+        if plan is not None and plan.past is not None:
+            return plan.past + arrived
+        return (runner.slots if self.spec.rule else runner.cross_slots) + arrived
 
     def _states(self, is_value: bool) -> Any:
-        batch = self.batch
+        runner = self.runner
         if not self.slots():
             return None
-        if batch.in_pass:
-            return Handle(self, is_value, len(batch.rows))
-        if not batch.cross_slots:
+        if runner.plan is not None:
+            return Handle(self, is_value, len(runner.rows))
+        if not runner.cross_slots:
             return self.read()[is_value].as_subclass(ReadOnly)
         # Whisper's `generate` asks for every layer once for each row.
-        if self._shown[0] != (version := (batch.store, [cache.sequences.changes for cache in batch.store.caches])):
-            self._shown = version, self.read()
-        return self._shown[1][is_value].as_subclass(ReadOnly)
+        if self._decoded[0] != (version := (runner.store, [cache.sequences.changes for cache in runner.store.caches])):
+            self._decoded = version, self.read()
+        return self._decoded[1][is_value].as_subclass(ReadOnly)
 
     @property
     def keys(self) -> Any:  # type: ignore[override]
@@ -67,29 +67,32 @@ class PagedLayer(CacheLayerMixin):
         return self._states(True)
 
     def get_seq_length(self) -> int:
-        if self.batch.packed:
+        if self.runner.packed:
             raise UnsupportedModelError("a model that takes positions from its cache's length cannot be scheduled")
         return self.slots()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return query_length + (self.batch.slots if self.batch.traced_slots is None else 0), 0
+        plan = self.runner.plan
+        return query_length + (self.runner.slots if plan is None or plan.past is None else 0), 0
 
     def get_max_length(self) -> int:
         return -1
 
     def read(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Decode what the stock layer would hold: keys and values [rows, heads, slots, dim]."""
-        store, spec, slots = self.batch.store, self.spec, self.slots()
+        store, spec, slots = self.runner.store, self.spec, self.slots()
         index, layer = store.pools.places[self.key]
-        if (streaming := store.groups[index].streaming) and slots > streaming.span:
+        if (streaming := store.pools.kinds[index].streaming) and slots > streaming.span:
             raise ValueError("a stream that has dropped tokens has no dense form")
         first = max(slots - self.sliding_window + 1, 0) if self.sliding_window else 0
         parts = []
-        for row in self.batch.rows:
+        for row in self.runner.rows:
             real = row.id_tensor()[first:] != PAD if spec.rule else torch.ones(slots, dtype=torch.bool, device="cpu")
             stop = row.length if spec.rule else slots
             with store.pools.lock:
-                k, v = store.caches[index].get(layer, row.seqs[index], stop - int(real.sum()), stop, dtype=spec.dtype)
+                k, v = store.caches[index].get(
+                    layer, row.tables[index].id, stop - int(real.sum()), stop, dtype=spec.dtype
+                )
             stored = k if spec.latent else torch.cat((k, v), dim=-1)
             dense = stored.new_zeros(len(real), *stored.shape[1:])
             dense[real.to(dense.device)] = stored
@@ -103,23 +106,23 @@ class PagedHybridLayer(PagedLayer, LinearAttentionLayer):  # type: ignore[misc]
 
     is_compileable = False
 
-    def __init__(self, batch: Batch, key: int, sliding_window: int | None, number_of_states: int) -> None:
-        PagedLayer.__init__(self, batch, key, sliding_window)
+    def __init__(self, runner: CacheRunner, key: int, sliding_window: int | None, number_of_states: int) -> None:
+        PagedLayer.__init__(self, runner, key, sliding_window)
         LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         LinearAttentionLayer.lazy_initialization(self, *args, **kwargs)
 
 
-def make_layers(batch: Batch, config: Any, cross: bool = False) -> list[Any]:
+def make_layers(runner: CacheRunner, config: Any, cross: bool = False) -> list[Any]:
     """The stock layers for `config`, with those that attention writes replaced."""
     layers: list[Any] = DynamicCache(config=config).layers
     for index, stock in enumerate(layers):
         key, window = cross_key(index) if cross else index, getattr(stock, "sliding_window", None)
-        if key not in batch.store.pools.places:
+        if key not in runner.store.pools.places:
             continue
         if isinstance(stock, LinearAttentionLayer):
-            layers[index] = PagedHybridLayer(batch, key, window, stock.number_of_states)
+            layers[index] = PagedHybridLayer(runner, key, window, stock.number_of_states)
         else:
-            layers[index] = PagedLayer(batch, key, window)
+            layers[index] = PagedLayer(runner, key, window)
     return layers

@@ -6,26 +6,22 @@ import torch
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache, LinearAttentionLayer
 
 from kvstore.cache import KVCache
-from kvstore.hf.model.layout import Patch, cross_key, index_key
+from kvstore.engine.layout import cross_key, index_key
+from kvstore.engine.pools import LayerKind
+from kvstore.engine.rows import UNKNOWN, Row
+from kvstore.hf.model.state import Patch
 from kvstore.hf.reuse.digests import COPIED
-from kvstore.hf.storage.batch import Batch
 from kvstore.hf.storage.index import RowIndex, token_rows
 from kvstore.hf.storage.layers import PagedLayer
-from kvstore.hf.storage.store import UNKNOWN, Group, Row
-from kvstore.hf.storage.undo import copy_states
+from kvstore.hf.storage.runner import CacheRunner
+from kvstore.hf.storage.states import copy_layer
 
 _COPY_TOKENS = 4096  # at a time, so that a window's pool never has to hold the whole past
 _STREAM = "indexer"  # the name of its states in a stock layer
-_RECORDING = ("recurrent_states_to_keep", "recurrent_states_history")
 
 
-def _copy_recurrent(source: Any, target: Any) -> None:
-    names = [*vars(LinearAttentionLayer()), *_RECORDING]
-    vars(target).update(copy_states({name: vars(source)[name] for name in names if name in vars(source)}))
-
-
-def fill(patch: Patch, batch: Batch, layers: list[Any], source: Any) -> None:
-    """Copy the stock cache `source` into an empty batch and its layers."""
+def fill(patch: Patch, runner: CacheRunner, layers: list[Any], source: Any) -> None:
+    """Copy the stock cache `source` into an empty cache's layers."""
     halves = [source]
     if isinstance(source, EncoderDecoderCache):
         halves = [source.self_attention_cache, source.cross_attention_cache]
@@ -33,7 +29,7 @@ def fill(patch: Patch, batch: Batch, layers: list[Any], source: Any) -> None:
         raise TypeError(f"dynamic_cache is a {type(source).__name__}, but it must be a DynamicCache")
     for stock, own in zip(halves[0].layers, layers, strict=False):
         if isinstance(stock, LinearAttentionLayer) and isinstance(own, LinearAttentionLayer):
-            _copy_recurrent(stock, own)
+            copy_layer(stock, own)
     filled = {
         cross_key(index) if number else index: layer
         for number, half in enumerate(halves)
@@ -42,37 +38,37 @@ def fill(patch: Patch, batch: Batch, layers: list[Any], source: Any) -> None:
     }
     if not filled:
         return
-    store, places = batch.store, batch.store.pools.places
+    store, places = runner.store, runner.store.pools.places
     has_cross = any(key < 0 for key in filled)
     attending = [key for key in places if not store.pools.layout.layers[key].index]
     if set(filled) != {key for key in attending if key >= 0 or has_cross}:
         raise ValueError(f"dynamic_cache has {len(filled)} attention layers, but the model has {len(attending)}")
-    rows = [store.new_row() for _ in range(next(iter(filled.values())).keys.shape[0])]
-    for index, group in enumerate(store.groups):
-        if group.keys[0] in filled:
-            _fill_group(group, store.caches[index], index, rows, [filled[key] for key in group.keys])
-        elif group.spec.index:
-            _fill_index(group, store.caches[index], index, rows, [filled[key - index_key(0)] for key in group.keys])
+    rows = [Row.empty(store) for _ in range(next(iter(filled.values())).keys.shape[0])]
+    for index, kind in enumerate(store.pools.kinds):
+        if kind.keys[0] in filled:
+            _fill_kind(kind, store.caches[index], index, rows, [filled[key] for key in kind.keys])
+        elif kind.spec.index:
+            _fill_index(kind, store.caches[index], index, rows, [filled[key - index_key(0)] for key in kind.keys])
     identity = patch.identity(rows[0].length)  # a stock cache records none, so it is taken to be the present one
     for row in rows:
         row.record(0, [UNKNOWN] * row.length, [COPIED] * row.length)
         row.identity = identity
-    batch.replace(rows)
+    runner.replace(rows, has_states=True)
 
 
-def _fill_group(group: Group, cache: KVCache, index: int, rows: list[Row], stock: list[Any]) -> None:
-    spec, length = group.spec, int(stock[0].get_seq_length())
+def _fill_kind(kind: LayerKind, cache: KVCache, index: int, rows: list[Row], stock: list[Any]) -> None:
+    spec, length = kind.spec, int(stock[0].get_seq_length())
     held = stock[0].keys.shape[2]
     wanted = [[len(rows), spec.kv_heads, held, dim] for dim in spec.stock_dims]
     for layer in stock:
         if (found := [list(layer.keys.shape), list(layer.values.shape)]) != wanted or layer.get_seq_length() != length:
             raise ValueError(f"dynamic_cache has keys and values of shapes {found}, but the model needs {wanted}")
     missing = length - held  # a stock sliding layer has dropped these; zeros that no query sees stand in for them
-    if missing and (group.streaming or held < (cache.window or length + 1) - 1):
+    if missing and (kind.streaming or held < (cache.window or length + 1) - 1):
         raise ValueError(f"dynamic_cache has dropped {missing} tokens that the model still attends to")
     for start in range(0, length, _COPY_TOKENS):
         stop = min(start + _COPY_TOKENS, length)
-        step = cache.extend([row.seqs[index] for row in rows], [stop - start] * len(rows))
+        step = cache.extend([row.tables[index].id for row in rows], [stop - start] * len(rows))
         for number, layer in enumerate(stock):
             parts = [x[:, :, max(start - missing, 0) : max(stop - missing, 0)] for x in (layer.keys, layer.values)]
             parts = [torch.nn.functional.pad(x.detach(), (0, 0, stop - start - x.shape[2], 0)) for x in parts]
@@ -85,25 +81,28 @@ def _fill_group(group: Group, cache: KVCache, index: int, rows: list[Row], stock
             row.length, row.floor = length, max(row.floor, length if missing else 0)
 
 
-def _fill_index(group: Group, cache: KVCache, index: int, rows: list[Row], stock: list[Any]) -> None:
+def _fill_index(kind: LayerKind, cache: KVCache, index: int, rows: list[Row], stock: list[Any]) -> None:
     """A stock cache has lost the sources of its finished groups, so the rows cannot be cut within those."""
-    assert group.spec.index is not None
-    length, source_dim = rows[0].length, group.spec.index.source_dim
-    whole, part = divmod(length, group.spec.index.group)
+    assert kind.spec.index is not None
+    length, source_dim = rows[0].length, kind.spec.index.source_dim
+    whole, part = divmod(length, kind.spec.index.tokens)
     for number, row in enumerate(rows):
-        step, row.floor = cache.extend([row.seqs[index]], [length]), max(row.floor, length - part if source_dim else 0)
+        step, row.floor = (
+            cache.extend([row.tables[index].id], [length]),
+            max(row.floor, length - part if source_dim else 0),
+        )
         for layer, own in enumerate(stock):
             keys = own.compressed_states[_STREAM][number, :whole].detach()
             sources = keys.new_zeros(length, source_dim)
             if part:
                 sources[-part:] = own.compression_tails[_STREAM][number, :part].detach()
-            cache.update(layer, step, token_rows(group.spec, 0, sources, keys).to(group.spec.device))
+            cache.update(layer, step, token_rows(kind.spec, 0, sources, keys).to(kind.spec.device))
 
 
 def _export_index(own: PagedLayer, stock: Any) -> None:
-    if any(row.length < own.batch.slots for row in own.batch.rows):
+    if any(row.length < own.runner.slots for row in own.runner.rows):
         raise ValueError("the keys of an indexer have no stock form in a cache with padding")
-    indexes = [RowIndex(row, index_key(own.key), row.length) for row in own.batch.rows]
+    indexes = [RowIndex(row, index_key(own.key), row.length) for row in own.runner.rows]
     stock.compressed_states[_STREAM] = torch.cat([index.held_keys() for index in indexes])
     if tails := [index.tail for index in indexes if index.tail is not None]:
         stock.compression_tails[_STREAM] = torch.cat(tails)
@@ -116,10 +115,10 @@ def export(layers: list[Any], config: Any) -> DynamicCache:
     for own, stock in zip(layers, cache.layers, strict=True):
         if isinstance(own, PagedLayer) and own.get_seq_length():
             stock.update(*own.read())
-            if index_key(own.key) in own.batch.store.pools.places:
+            if index_key(own.key) in own.runner.store.pools.places:
                 _export_index(own, stock)
             if own.is_sliding:
                 stock.cumulative_length = own.get_seq_length()
         if isinstance(own, LinearAttentionLayer):
-            _copy_recurrent(own, stock)
+            copy_layer(own, stock)
     return cache

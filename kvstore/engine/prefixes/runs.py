@@ -6,19 +6,17 @@ An *end* has the rest of a checkpoint: each part's last, partial block, and the 
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import ExitStack
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
+from kvstore.engine.pools import Pools, Store
+from kvstore.engine.prefixes.directory import Directory
+from kvstore.engine.prefixes.text import Text, common_length, longest_start
+from kvstore.engine.rows import Row
 from kvstore.files.blocks import Piece, export_piece, import_pieces
 from kvstore.files.container import Tensors, within
-from kvstore.hf.model.identity import Identity
-from kvstore.hf.prefix.directory import Directory
-from kvstore.hf.prefix.tree import common_length
-from kvstore.hf.storage.store import Checkpoint, Pools, parts_of
 
 RUN_TOKENS = 1024  # runs end at multiples of this. Longer ones keep more that no text needs; shorter are more files.
 
@@ -32,17 +30,14 @@ class Run(NamedTuple):
 class Stored:
     """What a directory has of one text."""
 
-    def __init__(self, directory: Directory, pools: Pools, key: str, symbols: np.ndarray) -> None:
-        self.directory, self.pools, self.symbols = directory, pools, symbols
-        self.block_size = size = pools.options.block_size
-        self._digests = [hashlib.sha256(key.encode()).digest()]  # of the text before each block
-        for start in range(0, len(symbols) - size + 1, size):
-            self._digests.append(hashlib.sha256(self._digests[-1] + symbols[start : start + size].tobytes()).digest())
+    def __init__(self, directory: Directory, pools: Pools, text: Text) -> None:
+        self.directory, self.pools, self.text = directory, pools, text
+        self.symbols, self.block_size = text.symbols, text.block_size
         self.runs = [self._find_runs(part) for part in range(len(pools.parts))]  # for each part, by block
 
     def _name(self, kind: int | str, length: int) -> str:
         rest = self.symbols[length - length % self.block_size : length].tobytes()
-        return hashlib.sha256(f"{kind}:".encode() + self._digests[length // self.block_size] + rest).hexdigest()[:32]
+        return hashlib.sha256(f"{kind}:".encode() + self.text.hashes[length // self.block_size] + rest).hexdigest()[:32]
 
     def _find_runs(self, part: int) -> dict[int, Run]:
         runs: dict[int, Run] = {}
@@ -68,7 +63,7 @@ class Stored:
 
     def _needs_end(self, length: int) -> bool:
         lacks = (self._reach(runs, (length - 1) // self.block_size) < length for runs in self.runs)
-        return bool(self.pools.layout.recurrent_devices) or any(lacks)
+        return bool(self.pools.states) or any(lacks)
 
     def shared(self) -> int:
         """How much of the text some run agrees with."""
@@ -77,26 +72,21 @@ class Stored:
     def longest(self, unit: int, beyond: int) -> int:
         """The longest prefix past `beyond`, and a multiple of `unit`, that the files make a checkpoint of; or 0."""
         size, count = self.block_size, len(self.symbols)
-        # For each part, how many blocks are missing before each block.
-        gaps = [np.cumsum([0, *(not self._has_whole(runs, n) for n in range(count // size))]) for runs in self.runs]
+        whole = [[self._has_whole(runs, n) for n in range(count // size)] for runs in self.runs]
         most = min(count, *(max(runs, default=-1) * size + 2 * size - 1 for runs in self.runs))
-        for length in range(most - most % unit, beyond, -unit):
-            whole, parts = length // size, zip(self.pools.parts, gaps, strict=True)
-            spans = ((own, span) for sequences, own in parts for span in sequences.needed_blocks(length))
-            if all(own[min(span.start, whole)] == own[min(span.stop, whole)] for own, span in spans) and (
-                not self._needs_end(length) or self.directory.has(self._name("end", length))
-            ):
-                return length
-        return 0
+        lengths = range(beyond + unit, most + 1, unit)
+        return longest_start(
+            self.pools, lengths, whole, lambda n: not self._needs_end(n) or self.directory.has(self._name("end", n))
+        )
 
-    def load(self, length: int, identity: Identity, twin: Checkpoint | None, shared: int) -> Checkpoint | None:
-        """Return None if a file turns out damaged or gone. `twin` has the first `shared` tokens, and lends them."""
+    def load(self, length: int, twin: Row) -> Row | None:
+        """Return None if a file turns out damaged or gone. `twin` has fewer of the text's tokens, and lends them."""
         size, end, used = self.block_size, None, {run.name: run.start for runs in self.runs for run in runs.values()}
         if self._needs_end(length):
             used[name := self._name("end", length)] = length
             if (end := self.directory.read(name)) is None:
                 return None
-        lent = [shared // size if twin and part.window is None else 0 for part in self.pools.parts]
+        lent = [twin.length // size if part.window is None else 0 for part in self.pools.parts]
         pieces: list[list[Piece]] = [[] for _ in lent]
         for part, (sequences, runs) in enumerate(zip(self.pools.parts, self.runs, strict=True)):
             for span in sequences.needed_blocks(length):
@@ -116,19 +106,18 @@ class Stored:
             if end is not None and (rest_start := length - length % size) < length:
                 pieces[part].append(Piece(within(end, f"part.{part}."), rest_start, range(rest_start, length)))
         self.directory.touch(used)
-        with self.pools.lock, ExitStack() as made:
-            wholes = []
-            for group in self.pools.groups:
-                wholes.append((group.cache.sequences, sequence := group.cache.sequences.create()))
-                made.callback(group.cache.sequences.free, sequence)
-            for part, (sequences, sequence) in enumerate(parts_of(wholes)):
-                if twin and lent[part]:
-                    sequences.share_start(sequence, twin.parts()[part][1], lent[part] * size)
-                import_pieces(sequences, sequence, length, pieces[part])
-            return Checkpoint(self.pools, wholes, length, within(end or {}, "recurrent."), identity)
+        with self.pools.lock:
+            row = Row.empty(Store(self.pools, capped=False))
+            for (owner, table), (_, lender), blocks, own in zip(row.parts(), twin.parts(), lent, pieces, strict=True):
+                owner.share_start(table, lender, blocks * size)
+                import_pieces(owner, table, length, own)
+            row.record(0, [0] * length)
+            row.length = length
+            row.keep_states(within(end or {}, "recurrent."))
+            return row.fork(store=twin.store)
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        """Write what the directory, which is locked, lacks of a checkpoint of the whole text."""
+    def save(self, checkpoint: Row) -> bool:
+        """Write what the directory, which is locked, lacks of a checkpoint of the text. False if that does not fit."""
         size, length, end = self.block_size, checkpoint.length, self._name("end", checkpoint.length)
         kept = {run.name: run.start for runs in self.runs for run in runs.values()} | {end: length}
 
@@ -137,19 +126,19 @@ class Stored:
                 return export_piece(*checkpoint.parts()[part], start, stop)
 
         def files() -> Iterator[tuple[str, int, Tensors]]:
-            for part, ((sequences, frozen), runs) in enumerate(zip(checkpoint.parts(), self.runs, strict=True)):
-                gone = sequences.released_tokens(frozen)
+            for part, ((sequences, table), runs) in enumerate(zip(checkpoint.parts(), self.runs, strict=True)):
+                gone = sequences.released_tokens(table)
                 starts = [n * size for n in range(length // size) if not (n * size in gone or self._has_whole(runs, n))]
                 for _, own in groupby(enumerate(starts), lambda x: (x[1] - x[0] * size, x[1] // RUN_TOKENS)):
                     (_, start), *rest = own
                     stop = start + (len(rest) + 1) * size
                     symbols = torch.from_numpy(self.symbols[start:stop])
                     yield self._name(part, start + size), start, {"symbols": symbols, **export(part, start, stop)}
-            if (length % size or checkpoint.states) and not self.directory.has(end):
-                tensors = {f"recurrent.{name}": tensor for name, tensor in checkpoint.states.items()}
+            if (length % size or checkpoint.state) and not self.directory.has(end):
+                tensors = {f"recurrent.{name}": tensor for name, tensor in checkpoint.states().items()}
                 for part in range(len(self.runs) if length % size else 0):
                     rest_of_part = export(part, length - length % size, length)
                     tensors |= {f"part.{part}.{name}": tensor for name, tensor in rest_of_part.items()}
                 yield end, length, tensors
 
-        self.directory.write(files(), kept)
+        return self.directory.write(files(), kept)

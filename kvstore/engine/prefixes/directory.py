@@ -1,17 +1,19 @@
 """The files of a prefix cache, under a limit on their bytes. Writers take turns, and readers never wait."""
 
 import contextlib
-import fcntl
+import heapq
 import os
 import re
 import shutil
 import stat
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+import filelock
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -23,12 +25,8 @@ Result = TypeVar("Result")
 _SUFFIX, _ENTRY, _VERSION = ".kvprefix", "prefix", 2
 _FILE = re.compile(rf"[0-9a-f]{{32}}\{_SUFFIX}")
 _REMAINS = re.compile(rf"\.{_FILE.pattern}\.\w{{8}}\.partial")  # of a writer that was killed
+_LOCK = ".kvprefix.lock"
 _HEADER_BYTES = 256  # at most, for the file and for each of its tensors
-
-
-def _is_own(status: os.stat_result) -> bool:
-    """A link or another user's file is neither trusted nor touched."""
-    return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
 
 
 class Directory:
@@ -40,13 +38,23 @@ class Directory:
     def __init__(self, path: Path, max_bytes: int | None) -> None:
         self.path, self.max_bytes = path.absolute(), max_bytes
         self.path.mkdir(0o700, parents=True, exist_ok=True)
+        self._owner = os.geteuid()
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=self.path) as probe:
+            self._owner = os.fstat(probe.fileno()).st_uid  # some mounts give new files another
+        # What the last writer of this process left, which holds while the folder has that time of modification:
+        self._left_at, self._used = 0, 0
+        self._oldest: list[tuple[int, int, str]] = []  # a heap of `_files`, whose times may since have moved on
+
+    def _is_own(self, status: os.stat_result) -> bool:
+        """A link or another user's file is neither trusted nor touched."""
+        return stat.S_ISREG(status.st_mode) and status.st_uid == self._owner
 
     def _path_of(self, name: str) -> str:
         return f"{self.path}/{name}{_SUFFIX}"
 
     def has(self, name: str) -> bool:
         try:
-            return _is_own(os.lstat(self._path_of(name)))
+            return self._is_own(os.lstat(self._path_of(name)))
         except OSError:
             return False
 
@@ -92,14 +100,14 @@ class Directory:
                 os.utime(self._path_of(name), ns=(now, now - position), follow_symlinks=False)
 
     def _files(self) -> list[tuple[int, int, str]]:
-        """The time, size and name of each, the newest first."""
+        """The time, size and name of each, the oldest first."""
         found = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as entries:
             for entry in entries:
                 with contextlib.suppress(FileNotFoundError):
-                    if _FILE.fullmatch(entry.name) and _is_own(status := entry.stat(follow_symlinks=False)):
+                    if _FILE.fullmatch(entry.name) and self._is_own(status := entry.stat(follow_symlinks=False)):
                         found.append((status.st_mtime_ns, status.st_size, entry.name.removesuffix(_SUFFIX)))
-        return sorted(found, reverse=True)
+        return sorted(found)
 
     def used_bytes(self) -> int:
         return sum(size for _, size, _ in self._files())
@@ -108,37 +116,55 @@ class Directory:
     def locked(self) -> Iterator[None]:
         """Be the only writer, among threads and processes. The system unlocks if the process is killed."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            for name in filter(_REMAINS.fullmatch, os.listdir(self.path)):
-                shutil.rmtree(self.path / name, ignore_errors=True)
+        with filelock.FileLock(self.path / _LOCK, mode=0o600):
+            left_at, self._left_at = self._left_at, 0
+            if self.path.stat().st_mtime_ns != left_at:
+                for name in filter(_REMAINS.fullmatch, os.listdir(self.path)):
+                    shutil.rmtree(self.path / name, ignore_errors=True)
+                self._oldest = [] if self.max_bytes is None else self._files()
+                self._used = sum(size for _, size, _ in self._oldest)
             yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile has the descriptor too
-            os.close(descriptor)
+            with contextlib.suppress(OSError):  # to the nanosecond, which no other change will match
+                os.utime(self.path, ns=(now := time.time_ns(), now))
+                self._left_at = now
 
-    def write(self, files: Iterator[tuple[str, int, Tensors]], kept: Mapping[str, int]) -> None:
-        """While `locked`, add files, each with its name and position, as far as they fit beside the `kept` ones."""
-        kept, present = dict(kept), [] if self.max_bytes is None else self._files()
-        used, others = sum(size for _, size, _ in present), [each for each in present if each[2] not in kept]
+    def write(self, files: Iterator[tuple[str, int, Tensors]], kept: Mapping[str, int]) -> bool:
+        """While `locked`, add files, each with its name and position. False if not all fit beside the `kept` ones."""
+        kept, started = dict(kept), time.time_ns()
         try:
             for name, position, tensors in files:
-                if os.path.lexists(self._path_of(name)) and not self.has(name):
-                    continue
                 most = _HEADER_BYTES + sum(tensor.nbytes + _HEADER_BYTES for tensor in tensors.values())
-                while self.max_bytes is not None and used + most > self.max_bytes:
-                    if not others:
-                        return
-                    _, size, oldest = others.pop()
-                    Path(self._path_of(oldest)).unlink(missing_ok=True)
-                    used -= size
-                write_file(self._path_of(name), tensors, {_ENTRY: name}, _VERSION, mode=0o600)
-                kept[name], used = position, used + most
+                if (os.path.lexists(path := self._path_of(name)) and not self.has(name)) or not self._make_room(
+                    most, kept
+                ):
+                    return False
+                write_file(path, tensors, {_ENTRY: name}, _VERSION, mode=0o600, tidy=False)
+                kept[name] = position
+                if self.max_bytes is not None:
+                    heapq.heappush(self._oldest, (started - position, size := os.lstat(path).st_size, name))
+                    self._used += size
+            return True
         finally:
             self.touch(kept)
+
+    def _make_room(self, size_bytes: int, kept: Mapping[str, int]) -> bool:
+        spared = []
+        while self.max_bytes is not None and self._used + size_bytes > self.max_bytes and self._oldest:
+            used_at, size, name = entry = heapq.heappop(self._oldest)
+            path = Path(self._path_of(name))
+            if name in kept:
+                spared.append(entry)
+            elif self.has(name) and (latest := path.lstat().st_mtime_ns) > used_at:
+                heapq.heappush(self._oldest, (latest, size, name))
+            else:
+                path.unlink(missing_ok=True)
+                self._used -= size
+        for entry in spared:
+            heapq.heappush(self._oldest, entry)
+        return self.max_bytes is None or self._used + size_bytes <= self.max_bytes
 
     def clear(self) -> None:
         with self.locked():
             for _, _, name in self._files():
                 Path(self._path_of(name)).unlink(missing_ok=True)
+            self._oldest, self._used = [], 0

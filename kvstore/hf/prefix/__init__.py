@@ -1,1 +1,0 @@
-"""`PrefixCache`: the checkpoints that earlier requests left, in memory and on disk."""
