@@ -1,29 +1,16 @@
 """Reading a prompt as editors save it."""
 
-import codecs
 import io
+import math
 import sys
 from pathlib import Path
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+import charset_normalizer
+
+_UTF = ["utf_8", "utf_16", "utf_32"]
+# Nearly any bytes are valid UTF-16, so without a byte order mark it is offered only for a file that has zero bytes.
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _CONTAINERS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip or Office file", b"\x1f\x8b": "gzipped", b"{\\rtf": "RTF"}
-
-
-def _guess_encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of most characters, which no UTF-8 text has.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) // 4 and min(even, odd) < len(data) // 16 + 1:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def read_prompt(path: str, encoding: str | None = None) -> str:
@@ -32,7 +19,12 @@ def read_prompt(path: str, encoding: str | None = None) -> str:
     for magic, kind in _CONTAINERS.items():
         if data.startswith(magic):
             raise ValueError(f"{path} is {kind}, not plain text: save or extract its text first")
-    encoding = encoding or _guess_encoding(data)
+    if not encoding:
+        offered = _UTF + _UNMARKED if 0 in data.rstrip(b"\0") else _UTF
+        # Code and tables look like a mess to the library. A wrong reading is rather known by its longer UTF-8.
+        readings = charset_normalizer.from_bytes(data, cp_isolation=offered, threshold=math.inf)
+        found = min(readings, key=lambda reading: len(str(reading).encode()), default=None)
+        encoding = "utf-8" if found is None else found.encoding
     try:
         text = data.decode(encoding)
     except LookupError as error:

@@ -234,17 +234,28 @@ def test_ctrl_c_ends_without_a_traceback(generate, monkeypatch):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
 def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (path := tmp_path / "prompt.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))
     assert read_prompt(str(path)) == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["Hi", "| `a` | `b` |\n" * 9, "\x1b[31m$$$\x1b[0m", "# coding: latin-1\nZoë", "Zoë: 你好\n世界"]
+)
+def test_a_prompt_file_need_not_look_like_prose(tmp_path, text, encoding):
+    (path := tmp_path / "prompt.txt").write_bytes(text.encode(encoding))
+    assert read_prompt(str(path)) == text
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (("ok\r\n" + TEXT).encode("cp1252"), "byte 0xeb on line 2.*--encoding"),
-        (codecs.BOM_UTF16_LE + b"a\0b", "not utf-16"),
+        ("Привет, мир!".encode("cp1251"), "byte 0xcf on line 1.*--encoding"),
+        ("你好世界".encode("gbk"), "--encoding"),
+        (codecs.BOM_UTF16_LE + b"a\0b", "--encoding"),
         (b"%PDF-1.7 ...", "a PDF"),
         (b"abcdefgh\0ijklmnop", "NUL"),
     ],
