@@ -8,8 +8,19 @@ from torch.nn.functional import pad
 
 from .flash import checks
 from .flash.calls import Keys, Packed, Rotary, Scoring, Window, attend, by_head
+from .native.backends import vet
+from .native.formats import FLOAT_DTYPES
+from .native.merge import merge_states
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+_AXES = "batch", "queries", "heads", "dim"
 
 
 def flash_attn_func(
@@ -37,6 +48,34 @@ def flash_attn_func(
     scores = Scoring(softmax_scale, causal, window_size, softcap, None, attention_chunk, _packed_qv(qv, q, v))
     out, lse = (x.unflatten(0, q.shape[:2]) for x in attend(packed, keys, scores))
     return (out, by_head(lse)) if return_attn_probs else out
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`flash_attn_func` for qkv `[batch, tokens, 3, heads, dim]`, or `[batch, tokens, heads + 2 * kv_heads, dim]`."""
+    if num_heads_q is None or (isinstance(qkv, Tensor) and qkv.ndim == 5):
+        checks.floats("qkv without num_heads_q", qkv, qkv, batch=None, tokens=None, parts=3, heads=None, dim=None)
+        q, k, v = qkv.unbind(2)
+    else:
+        heads = checks.floats("qkv", qkv, qkv, batch=None, tokens=None, heads=None, dim=None)[2]
+        if not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
+            raise checks.ArgumentError(f"num_heads_q is {num_heads_q}, but must leave pairs of qkv's {heads} heads")
+        q, k, v = qkv.tensor_split((num_heads_q, (heads + num_heads_q) // 2), 2)
+    options = softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk, softcap
+    return flash_attn_func(q, k, v, *options, return_attn_probs=return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -139,6 +178,53 @@ def flash_attn_with_kvcache(
     results = attend(packed, keys, scores, new, Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens))
     out, lse = (x.unflatten(0, q.shape[:-2]) for x in results)
     return (out, by_head(lse), lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Join `[splits, batch, queries, heads, dim]` by their LSEs `[splits, batch, queries, heads]`, into any `out`."""
+    parts = checks.floats("out_partial", out_partial, out_partial, splits=None, **dict.fromkeys(_AXES))
+    sizes = dict(zip(_AXES, parts[1:], strict=True))
+    checks.floats("lse_partial", lse_partial, out_partial, splits=parts[0], **{name: sizes[name] for name in _AXES[:3]})
+    if out is not None:
+        checks.floats("out", out, out_partial, **sizes)
+    dtype = out_dtype or (out_partial if out is None else out).dtype
+    if dtype not in (FLOAT_DTYPES.values() if out is None else [out.dtype]):
+        raise checks.ArgumentTypeError(
+            f"out_dtype is {dtype}, but must be float32, float16 or bfloat16, and that of out"
+        )
+    vet(out_partial)
+    joined, lse = merge_states(out_partial, lse_partial)
+    return joined.to(dtype) if out is None else out.copy_(joined), lse
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """These kernels plan each call themselves. The result is one int32 zero, which an engine can keep and pass on."""
+    checks.ints("cache_seqlens", cache_seqlens, cache_seqlens, batch=None)
+    return cache_seqlens.new_zeros(1)
 
 
 def _refuse(**scales: Tensor | None) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..errors import LONGEST_SEQUENCE
 from ..native.backends import vet
@@ -63,17 +64,16 @@ class Keys(NamedTuple):
         table_name: str,
     ) -> "Keys":
         like, batch, paged = q.tokens, q.batch, table is not None
-        if table is not None:
-            if rows is not None or leftpad is not None:
-                raise checks.ArgumentError(f"{table_name} cannot be combined with cache_batch_idx or cache_leftpad")
-            checks.ints(table_name, table, like, batch=batch, pages=None)
+        for name, each in (("cache_batch_idx", rows), ("cache_leftpad", leftpad)):
+            if each is not None:
+                checks.ints(name, each, like, batch=batch)
+        if table is None:
+            table = (torch.arange(batch, dtype=torch.int32, device=like.device) if rows is None else rows)[:, None]
         elif rows is None:
-            table = torch.arange(batch, dtype=torch.int32, device=like.device)[:, None]
+            checks.ints(table_name, table, like, batch=batch, pages=None)
         else:
-            checks.ints("cache_batch_idx", rows, like, batch=batch)
-            table = rows[:, None]
-        if leftpad is not None:
-            checks.ints("cache_leftpad", leftpad, like, batch=batch)
+            checks.ints(table_name, table, like, rows=None, pages=None)
+            table = _table_rows(table, rows)
         if isinstance(seqlens, Tensor):
             checks.ints("cache_seqlens", seqlens, like, batch=batch)
         else:
@@ -83,6 +83,9 @@ class Keys(NamedTuple):
                     f"cache_seqlens is {length}, but must be from 0 to the {capacity} slots of a sequence"
                 )
             seqlens = like.new_full((batch,), length, dtype=torch.int32)
+        if paged and leftpad is not None:  # pages that hold only padding are not read, so any id will do
+            ends = torch.arange(1, table.shape[1] + 1, device=like.device) * k.shape[1]
+            table = table.masked_fill(ends <= torch.minimum(leftpad, seqlens)[:, None], 0)
         return cls(k, v, table, seqlens, leftpad, table_name if paged else None, True)
 
     @classmethod
@@ -111,6 +114,12 @@ class Keys(NamedTuple):
         if self.table_name:
             note = f"a row of {self.table_name} has {self.table.shape[1]} pages of {self.k.shape[1]} slots"
         return checks.ArgumentError(f"{error} ({note})")
+
+
+def _table_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """A row that is not there gets pages of -1, which the operators refuse."""
+    rows = checks.bounded("cache_batch_idx", rows, table.shape[0] - 1, rows)
+    return pad(table, (0, 0, 0, 1), value=-1)[rows]
 
 
 def _one_slot(empty: Tensor) -> Tensor:

@@ -49,6 +49,8 @@ def flash_attn_with_kvcache(
     """
     batch, queries, _, _ = checks.floats("q", q, q, batch=None, queries=None, heads=None, dim=None)
     checks.caches(q, k_cache, v_cache, "k_cache", "v_cache", blocks=None, slots=None)
+    if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
+        raise checks.ArgumentError("block_table cannot be combined with cache_batch_idx or cache_leftpad")
     packed, new = Packed.of_batch(q), None
     places = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
     keys = Keys.of_cache(packed, k_cache, v_cache, *places, "block_table")

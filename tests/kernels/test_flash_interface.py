@@ -46,6 +46,16 @@ def test_the_signatures_are_flash_attns():
         " window_size attention_chunk softcap rotary_interleaved scheduler_metadata num_splits pack_gqa sm_margin"
         " return_softmax_lse"
     )
+    assert names(flash_attn_3.flash_attn_qkvpacked_func) == (
+        "qkv softmax_scale causal q_descale k_descale v_descale window_size attention_chunk softcap deterministic"
+        " num_heads_q sm_margin return_attn_probs"
+    )
+    assert names(flash_attn_3.flash_attn_combine) == "out_partial lse_partial out out_dtype"
+    assert names(flash_attn_3.get_scheduler_metadata) == (
+        "batch_size max_seqlen_q max_seqlen_k num_heads_q num_heads_kv headdim cache_seqlens qkv_dtype headdim_v"
+        " cu_seqlens_q cu_seqlens_k_new cache_leftpad page_size max_seqlen_k_new causal window_size attention_chunk"
+        " has_softcap num_splits pack_gqa sm_margin"
+    )
 
 
 @options
@@ -70,6 +80,62 @@ def test_the_packed_forms(backend, options):
     out, lse, _ = kvstore.flash_attn_varlen_qkvpacked_func(qkv, starts, 49, **options, return_attn_probs=True)
     assert_matches(out, lse.T, [row.unbind(1) for row in qkv.split([11, 0, 49])], options)
     assert_same(kvstore.flash_attn_varlen_kvpacked_func(qkv[:, 0], qkv[:, 1:], starts, starts, 49, 49, **options), out)
+
+
+@options
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_version_3_takes_qkv_in_both_packings(default_backend, options, kv_heads):
+    q, (k, v) = torch.randn(2, 30, 4, 32), torch.randn(2, 2, 30, kv_heads, 32)
+    qkv, heads = (torch.stack([q, k, v], 2), None) if kv_heads == 4 else (torch.cat([q, k, v], 2), 4)
+    out, lse = flash_attn_3.flash_attn_qkvpacked_func(qkv, **options, num_heads_q=heads, return_attn_probs=True)
+    assert_matches(out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1), list(zip(q, k, v, strict=True)), options)
+
+
+@pytest.mark.parametrize("heads", [None, 0, 5, 8])
+def test_a_wrong_count_of_packed_query_heads_is_named(heads):
+    with pytest.raises(RuntimeError, match="num_heads_q"):
+        flash_attn_3.flash_attn_qkvpacked_func(torch.zeros(1, 3, 8, 32), num_heads_q=heads)
+
+
+def test_combined_splits_are_attention_over_all_their_keys(default_backend):
+    q, (k, v) = torch.randn(2, 5, 4, 32), torch.randn(2, 2, 50, 2, 32)
+    splits = (slice(20), slice(0), slice(20, 50))
+    parts = [flash_attn_3.flash_attn_func(q, k[:, own], v[:, own], return_attn_probs=True) for own in splits]
+    outs, lses = (torch.stack(each) for each in zip(*parts, strict=True))
+    lses = lses.transpose(2, 3)
+    out, lse = flash_attn_3.flash_attn_combine(outs, lses)
+    assert_matches(out.flatten(0, 1), lse.flatten(0, 1), list(zip(q, k, v, strict=True)), {})
+    assert_same(flash_attn_3.flash_attn_combine(outs, lses, out_dtype=torch.bfloat16)[0], out.bfloat16())
+    given = torch.empty_like(out, dtype=torch.float16)
+    assert flash_attn_3.flash_attn_combine(outs, lses, given, torch.float16)[0] is given
+    assert_same(given, out.half())
+    for name, wrong in (("lse_partial", lses[1:]), ("out", given[1:]), ("out_dtype", torch.int32)):
+        with pytest.raises(RuntimeError, match=f"^{name} "):
+            flash_attn_3.flash_attn_combine(**{"out_partial": outs, "lse_partial": lses, name: wrong})
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("rows", "padding"), [([3, 0], None), (None, [19, 3]), ([2, 1], [0, 16])])
+def test_pages_with_rows_and_left_padding(default_backend, rows, padding, compiled):
+    table, (k_cache, v_cache) = torch.randperm(24, dtype=torch.int32).view(4, 6), torch.randn(2, 24, 8, 2, 32)
+    q, (k, v), past, sequences = torch.randn(2, 3, 4, 32), torch.randn(2, 2, 3, 2, 32), ints(40, 22), []
+    for seq, (row, first) in enumerate(zip(rows or [0, 1], padding or [0, 0], strict=True)):
+        old_k, old_v = (x[table[row]].flatten(0, 1)[first : past[seq]] for x in (k_cache, v_cache))
+        sequences.append((q[seq], torch.cat([old_k, k[seq]]), torch.cat([old_v, v[seq]])))
+        table[row, : first // 8] = -1
+    call = {"cache_batch_idx": rows and ints(*rows), "cache_leftpad": padding and ints(*padding), "causal": True}
+    call |= {"cache_seqlens": past, "page_table": table if rows else table[:2], "return_softmax_lse": True}
+    call["scheduler_metadata"] = flash_attn_3.get_scheduler_metadata(2, 3, 48, 4, 2, 32, past, page_size=8)
+    attend = flash_attn_3.flash_attn_with_kvcache
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    out, lse, *_ = attend(q, k_cache, v_cache, k, v, **call)
+    assert_matches(out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1), sequences, {"causal": True})
+    assert_same(v_cache[table[(rows or [0])[0], 5], :3], v[0])
+    for wrong in (-1, 4):
+        before = k_cache.clone()
+        with pytest.raises((RuntimeError, ValueError), match="is -1" if compiled else "cache_batch_idx"):
+            attend(q, k_cache, v_cache, -k, v, **call | {"cache_batch_idx": ints(0, wrong), "page_table": table})
+        assert_same(k_cache, before)
 
 
 def as_version_2(block_table=None, return_softmax_lse=True, **call):
