@@ -8,7 +8,9 @@ import resource
 import sys
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import CacheFullError
@@ -18,15 +20,18 @@ HUGE_PAGE_BYTES = 2 << 20
 # Addresses are reserved ahead, so that a pool seldom moves. Of these, a process has room for half a million.
 FIRST_RESERVED_BYTES = 256 << 20
 RESERVED_GROWTH = 8
+# Writable pages count toward a limit on data even if unwritten. Past this size, at most half of them are spare.
+FIRST_WRITABLE_BYTES = 2 << 20
+_WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE
 # Python names this flag only from 3.13 on.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 # mremap's MAYMOVE, FIXED and DONTUNMAP. With the last, a tensor from before the move reads zeros and cannot crash.
 _MOVE_FLAGS = 1 | 2 | 4
 
 
-def _addresses(size_bytes: int) -> mmap.mmap:
+def _addresses(size_bytes: int, access: int) -> mmap.mmap:
     """Addresses that hold zeros. A page costs memory only once it is written."""
-    return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, access)
 
 
 @functools.cache
@@ -55,28 +60,31 @@ class _Region:
     def __init__(self, size_bytes: int) -> None:
         unit = HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES else mmap.PAGESIZE
         self.size_bytes, self.used_bytes = size_bytes + -size_bytes % unit, 0
-        self.map = _addresses(self.size_bytes + unit - mmap.PAGESIZE)
-        self.address = torch.frombuffer(self.map, dtype=torch.uint8).data_ptr()
-        self.start = -self.address % unit
+        self.map = _addresses(self.size_bytes + unit - mmap.PAGESIZE, access=0)
+        self.start = -(mapped := np.frombuffer(self.map, np.uint8).ctypes.data) % unit
+        self.address = mapped + self.start
         self.cuts = {0, HUGE_PAGE_BYTES}  # where the system's mappings may end. One move cannot span two.
         if _has_huge_pages():  # a short text would pay for a whole one in every layer
             self.map.madvise(mmap.MADV_NOHUGEPAGE)
 
     def take_over(self, old: "_Region") -> None:
         """Move the contents of a smaller region here."""
-        self.cuts |= {*old.cuts, stop := old.used_bytes + -old.used_bytes % mmap.PAGESIZE}
-        for start, end in pairwise(sorted(cut for cut in self.cuts if cut <= stop)):
-            if not _move_pages(old.address + old.start + start, self.address + self.start + start, end - start):
-                self.map[self.start + start : self.start + end] = memoryview(old.map)[old.start + start :][
-                    : end - start
-                ]
+        self.cuts |= old.cuts
+        for start, end in pairwise(sorted(cut for cut in old.cuts if cut <= old.used_bytes)):
+            if not _move_pages(old.address + start, self.address + start, end - start):
+                ctypes.memmove(self.address + start, old.address + start, end - start)
 
     def use(self, size_bytes: int) -> torch.Tensor:
         """Return the first `size_bytes`, with a storage of their own."""
         if self.used_bytes <= HUGE_PAGE_BYTES < size_bytes and _has_huge_pages():
             self.map.madvise(mmap.MADV_HUGEPAGE, self.start + HUGE_PAGE_BYTES)
-        self.used_bytes = size_bytes
-        return torch.frombuffer(self.map, dtype=torch.uint8, count=size_bytes, offset=self.start)
+        used_bytes = size_bytes + -size_bytes % (HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES else mmap.PAGESIZE)
+        if _libc().mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(used_bytes), _WRITABLE):
+            raise OSError("the system refuses more writable pages")
+        self.used_bytes, self.cuts = used_bytes, self.cuts | {used_bytes}
+        memory: Any = (ctypes.c_char * size_bytes).from_address(self.address)
+        memory.owner = self.map
+        return torch.frombuffer(memory, dtype=torch.uint8)
 
     def discard(self, start: int, stop: int) -> None:
         start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
@@ -92,25 +100,35 @@ class HostMemory:
         self._blocks = 0  # that have addresses
 
     def resize(self, wanted: int, needed: int) -> list[torch.Tensor]:
-        if needed > self._blocks:
-            is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-            ample = max(FIRST_RESERVED_BYTES // sum(self._block_bytes), RESERVED_GROWTH * needed)
-            blocks, regions = self._reserve(wanted if is_limited or wanted == needed else max(ample, wanted), needed)
-            for region, old in zip(regions, self._regions, strict=False):
-                region.take_over(old)
-            self._blocks, self._regions = blocks, regions
-        pairs = zip(self._block_bytes, self._regions, strict=True)
-        return [region.use(size * min(wanted, self._blocks)) for size, region in pairs]
-
-    def _reserve(self, wanted: int, needed: int) -> tuple[int, list[_Region]]:
+        block_bytes = sum(self._block_bytes)
+        is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+        ample = (
+            0 if is_limited or wanted == needed else max(FIRST_RESERVED_BYTES // block_bytes, RESERVED_GROWTH * needed)
+        )
+        wanted = min(wanted, max(2 * needed, FIRST_WRITABLE_BYTES // block_bytes))
         while True:
             try:
-                return wanted, [_Region(size * wanted) for size in self._block_bytes]
-            except (OSError, OverflowError) as error:  # a limit on addresses, or strict overcommit
+                _addresses(wanted * block_bytes, _WRITABLE).close()  # so that no region grows unless all can
+                return self._grow(wanted, needed, max(ample, wanted))
+            except (OSError, OverflowError) as error:  # a limit on addresses or data, or strict overcommit
                 if wanted == needed:
-                    size_bytes = needed * sum(self._block_bytes)
-                    raise CacheFullError(f"cannot reserve {size_bytes} bytes for the pool: {error}") from error
-                wanted = (wanted + needed) // 2
+                    raise CacheFullError(
+                        f"cannot reserve {needed * block_bytes} bytes for the pool: {error}"
+                    ) from error
+                wanted, ample = (wanted + needed) // 2, 0
+
+    def _grow(self, wanted: int, needed: int, ample: int) -> list[torch.Tensor]:
+        moves = needed > self._blocks
+        blocks, regions = (
+            (ample, [_Region(size * ample) for size in self._block_bytes]) if moves else (self._blocks, self._regions)
+        )
+        tensors = [
+            region.use(size * min(wanted, blocks)) for size, region in zip(self._block_bytes, regions, strict=True)
+        ]
+        for region, old in zip(regions, self._regions if moves else (), strict=False):
+            region.take_over(old)
+        self._blocks, self._regions = blocks, regions
+        return tensors
 
     def discard(self, start: int, stop: int) -> None:
         for size, region in zip(self._block_bytes, self._regions, strict=True):

@@ -46,7 +46,8 @@ def test_pools_grow_shrink_and_spill_without_the_calls_that_only_linux_has(tmp_p
         import mmap, os, sys, torch, kvstore
         from kvstore.blocks import host
 
-        sys.platform, host._has_huge_pages, host._libc, host.FIRST_RESERVED_BYTES = "darwin", lambda: False, None, 1
+        sys.platform, host._has_huge_pages, host.FIRST_RESERVED_BYTES = "darwin", lambda: False, 1
+        host._libc().mremap = None
         del os.posix_fallocate, mmap.MADV_HUGEPAGE, mmap.MADV_NOHUGEPAGE
         k = torch.randn(20_000, 2, 64)
         for offload in (None, {str(tmp_path)!r}):
