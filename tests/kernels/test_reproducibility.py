@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvstore
-from tests.support.accuracy import assert_same
+from tests.support.accuracy import assert_same, relative_rms
 from tests.support.batch import Batch
 
 SETTINGS = pytest.mark.parametrize(
@@ -60,6 +60,28 @@ def test_the_place_of_the_blocks_changes_no_bit(backend, kv_dtype, sparse):
         batch.cache.truncate(filler, start // 4)
     for q in (batch.queries(1), batch.queries(40)):
         assert_same(batch.attend(scattered, q), batch.attend(in_order, q))
+
+
+@pytest.mark.parametrize("kv_dtype", ["rot4", "q4_0", ("q8_0", "q5_1"), ("rot3", "rot2")], ids=str)
+@pytest.mark.parametrize(
+    ("own", "options"),
+    [
+        ({}, {}),
+        ({"window": 200}, {}),
+        ({"window": 150, "sink_tokens": 4}, {}),
+        ({"window": 300, "sink_tokens": 70, "exact_tokens": 20}, {}),
+        ({"exact_tokens": 50}, {}),
+        ({}, {"window": 30, "sink_tokens": 2}),
+    ],
+    ids=str,
+)
+def test_where_a_prompt_is_cut_changes_no_rounding(backend, kv_dtype, own, options):
+    whole, chunked = (Batch(backend, [0], kv_dtype, kv_heads=1, **own) for _ in range(2))
+    (k, v), q = whole.tokens(600), whole.queries(600)
+    expected = whole.cache.attend(0, whole.append(0, k, v), q, **options)
+    for part in torch.arange(600).split([1, 2, 250, 77, 1, 1, 3, 4, 261]):
+        found = chunked.cache.attend(0, chunked.append(0, k[part], v[part]), q[part], **options)
+        assert relative_rms(found, expected[part]) < 1e-3
 
 
 @pytest.mark.native

@@ -34,10 +34,19 @@ class ByteAdder {
         levels_(groups_ * kQuadWords * kTile) {}
 
   /// totals [rows, stride] += weights [rows, kTile] times the values. Fetches the rest of the next tile.
-  void add(const TileRows& stored, int rows, const float* weights, float* totals, int64_t stride, Lookahead& ahead) {
+  /// How a weight is rounded depends on its lane, so the keys first move up by the tile's `lead`, to the lanes that
+  /// they have for queries that see more of it.
+  void add(const TileRows& stored, int lead, int rows, float* weights, float* totals, int64_t stride,
+           Lookahead& ahead) {
+    const uint8_t* moved[kTile];
+    for (int t = 0; t < kTile && lead > 0; ++t) moved[t] = stored.rows[greater(t - lead, 0)];
+    for (float* row = weights; row < weights + rows * kTile && lead > 0; row += kTile) {
+      std::copy_backward(row, row + kTile - lead, row + kTile);
+      std::fill_n(row, lead, 0.0f);
+    }
     with_format(pool_.format, [&](auto format) {
       if constexpr (suits(format.value)) {
-        const TileCodec<format.value> codec{stored.rows, pool_.layout, scales_.data()};
+        const TileCodec<format.value> codec{lead > 0 ? moved : stored.rows, pool_.layout, scales_.data()};
         codec.unpack_scales();
         unpack(codec, ahead, (2.0f * ahead.share_taken() + 1.0f) / 3);
         auto pacer = ahead.pace<4>(1.0f, rows * groups_);
@@ -76,7 +85,7 @@ class ByteAdder {
           columns.template to_bytes<kMiddle>(levels);
         } else {
           // A negative scale gives its sign to the levels: flipping all bits of a code and of the middle does that.
-          const Words flips = has_minimum(kFormat) ? Words{} : spread_quads<0>(as_words(scale) >> 31);
+          const Words flips = spread_quads<0>(as_words(scale) >> 31);
           columns.flip(flips);
           columns.template to_bytes<0>(levels);
           const Bytes middle = reinterpret_cast<Bytes>(flips) + uint8_t{kMiddle};

@@ -19,6 +19,12 @@ constexpr int kMostBundledHeads = 8;
 constexpr int kMostBundledShortTasks = 4;
 constexpr int kMostBundledRows = 16;
 constexpr int64_t kShortTaskKeys = 512;
+// Aligned tiles meet the fewest blocks and centres. From this many keys on, that pays for one more tile.
+constexpr int64_t kFewestAlignedKeys = int64_t{16} * kTile;
+
+KeySource all_of(const VisibleKeys& ranges) {
+  return {ranges, nullptr, 0, {0, ranges.size()}, ranges.recent.size() >= kFewestAlignedKeys};
+}
 
 KeySource listed_keys(const AttendParams& params, int64_t token, int list) {
   int64_t count = params.visible.size[2];
@@ -30,8 +36,17 @@ KeySource listed_keys(const AttendParams& params, int64_t token, int list) {
 KeySource part_of(const AttendParams& params, const QueryBlock& queries, KeySource keys, bool on_copies) {
   const Sequence sequence(params.scoring, params.paging, queries.seq);
   keys.ranges = sequence.part_of(keys.ranges, queries.first_token, queries.tokens, on_copies);
-  if (keys.list == nullptr) keys.share = {0, keys.ranges.size()};
-  return keys;
+  return keys.list == nullptr ? all_of(keys.ranges) : keys;
+}
+
+/// Weights for values below 8 bits are rounded tile by tile, and heavy rotated keys are found so. Such tiles must hold
+/// the same keys whichever queries share the task, or a result would depend on where its prompt was cut.
+void fix_tiles(const AttendParams& params, KeySource& keys) {
+  if (keys.list != nullptr || !(is_rotated(params.k_pool.format) || code_bits(params.v_pool.format) < 8)) return;
+  keys.is_aligned = true;
+  const KeyRange recent = keys.ranges.recent;
+  const int64_t sinks = params.scoring.window > 0 ? params.scoring.sink_tokens : 0;
+  if (recent.begin < sinks && sinks < recent.end) keys.ranges = {{recent.begin, sinks}, {sinks, recent.end}};
 }
 
 /// `blocks` is how many query blocks the sequence has.
@@ -39,14 +54,14 @@ void add_tasks(const AttendParams& params, const QueryBlock& queries, const KeyS
                Plan& plan) {
   KeySource keys = part_of(params, queries, all, false);
   const KeySource copies = params.scoring.exact.tokens ? part_of(params, queries, all, true) : KeySource{};
-  const int64_t skew = keys.is_aligned() ? (keys.ranges.recent.begin - keys.ranges.sinks.size()) % kTile : 0;
-  const int64_t count = keys.share.size() + skew;
+  fix_tiles(params, keys);
+  const int64_t count = keys.share.size();
   const int64_t wanted = clamped<int64_t>(kTasksPerSequence / blocks, 1, greater<int64_t>(count / kFewestSplitKeys, 1));
   const auto each = round_up<int64_t>(greater<int64_t>(ceil_div(count, wanted), 1), kTile);
   const auto splits = static_cast<int>(greater<int64_t>(ceil_div(count, each), 1));
   if (splits > 1) plan.merges.push_back(std::ssize(plan.tasks));
   for (int split = 0; split < splits; ++split) {
-    keys.share = {greater<int64_t>(split * each - skew, 0), lesser((split + 1) * each, count) - skew};
+    keys.share = {split * each, lesser((split + 1) * each, count)};
     plan.tasks.push_back({queries, keys, copies, split == 0, splits, plan.partial_rows});
     if (splits > 1) plan.partial_rows += queries.rows();
   }
@@ -148,8 +163,7 @@ KeySource keys_for(const QueryParams& params, const QueryBlock& queries) {
   const Sequence sequence(params.scoring, params.paging, queries.seq);
   const int64_t earliest =
       params.scoring.tree_mask ? sequence.first_new_key() : sequence.query_place(queries.first_token);
-  const VisibleKeys ranges = sequence.keys_to_read(earliest, earliest + queries.tokens - 1);
-  return {ranges, nullptr, 0, {0, ranges.size()}};
+  return all_of(sequence.keys_to_read(earliest, earliest + queries.tokens - 1));
 }
 
 Plan plan_attention(const AttendParams& params) {

@@ -31,10 +31,8 @@ struct KeySource {
   VisibleKeys ranges;
   const int32_t* list = nullptr;
   int64_t list_stride = 0;
-  KeyRange share;  // indices into the two ranges taken as one, or into the list
-
-  /// A long range is cut at multiples of kTile keys, so that a tile meets the fewest blocks and centres.
-  bool is_aligned() const { return list == nullptr && ranges.recent.size() >= 16 * kTile; }
+  KeyRange share;           // indices into the two ranges taken as one, or into the list
+  bool is_aligned = false;  // the ranges are cut at multiples of kTile keys, and a tile is read where it starts
 };
 
 struct Task {

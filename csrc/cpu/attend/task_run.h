@@ -45,7 +45,7 @@ class TaskRun {
       fold(band, ahead);
       if (params_.relative_values) add_relative_values();
       if (is_first) values_.load_tile(values, tile.keys.count);
-      values_.add(values, tile.keys.count, static_cast<int>(band.size()), tiles_.scores(band.begin), totals(band.begin),
+      values_.add(values, tile.keys, static_cast<int>(band.size()), tiles_.scores(band.begin), totals(band.begin),
                   width_, ahead, tiles_.share_by(1.0f));
     }
     return true;

@@ -12,6 +12,9 @@ struct KeyTile {
   bool consecutive = false;
   alignas(kLineBytes) int32_t keys[kTile];
 
+  /// How many keys of its aligned tile come before the first. 0 if it lies in more than one.
+  int lead() const { return consecutive && keys[0] % kTile + count <= kTile ? keys[0] % kTile : 0; }
+
   void set_range(int64_t first, int size) {
     count = size;
     consecutive = true;
@@ -30,12 +33,14 @@ struct TileFilter {
 
 class KeyWalk {
  public:
-  explicit KeyWalk(const KeySource& source) : source_(source), at_(source.share.begin) {}
+  explicit KeyWalk(const KeySource& source) : source_(source) { restart({}); }
 
   /// Starts again, over the part of the ranges that `filter` passes.
   void restart(const TileFilter& filter) {
     filter_ = filter;
     at_ = source_.share.begin;
+    if (source_.is_aligned && at_ != 0 && at_ != source_.ranges.sinks.size() && ranged_key() % kTile != 0)
+      at_ += rest_of_tile();
   }
 
   /// Leaves `tile.count` 0 at the end.
@@ -43,16 +48,15 @@ class KeyWalk {
     const int64_t end = source_.share.end;
     const int64_t sinks = source_.ranges.sinks.size();
     tile.count = 0;
-    while (filter_.marks != nullptr && at_ < end) {
+    while ((source_.is_aligned || filter_.marks != nullptr) && at_ < end) {
       const int64_t key = ranged_key();
-      const int64_t count = lesser(kTile - key % kTile, (at_ < sinks ? sinks : end) - at_);
+      const int64_t count = rest_of_tile();
       at_ += count;
-      if (filter_.passes(key / kTile)) return tile.set_range(key, static_cast<int>(count));
+      if (filter_.marks == nullptr || filter_.passes(key / kTile)) return tile.set_range(key, static_cast<int>(count));
     }
     if (at_ >= end) return;
     if (source_.list == nullptr && at_ >= sinks) {
-      const int64_t room = kTile - (source_.is_aligned() ? ranged_key() % kTile : 0);
-      tile.set_range(ranged_key(), static_cast<int>(lesser(room, end - at_)));
+      tile.set_range(ranged_key(), static_cast<int>(lesser<int64_t>(kTile, end - at_)));
       at_ += tile.count;
       return;
     }
@@ -75,9 +79,14 @@ class KeyWalk {
     return at_ < sinks ? source_.ranges.sinks.begin + at_ : source_.ranges.recent.begin + at_ - sinks;
   }
 
+  int64_t rest_of_tile() const {
+    const int64_t sinks = source_.ranges.sinks.size();
+    return lesser(kTile - ranged_key() % kTile, (at_ < sinks ? sinks : source_.ranges.size()) - at_);
+  }
+
   KeySource source_;
   TileFilter filter_;
-  int64_t at_;
+  int64_t at_ = 0;
 };
 
 /// Where one pool keeps a tile's keys.

@@ -75,10 +75,12 @@ class ValueAdder {
 #endif
   }
 
-  /// totals [rows, stride] += weights [rows, kTile] times the values. Fetches the next tile up to `share`.
-  void add(const TileRows& stored, int count, int rows, const float* weights, float* totals, int64_t stride,
+  /// totals [rows, stride] += weights [rows, kTile] times the values. Fetches the next tile up to `share`, and may
+  /// overwrite the weights.
+  void add(const TileRows& stored, const KeyTile& keys, int rows, float* weights, float* totals, int64_t stride,
            Lookahead& ahead, float share) {
-    if (bytes_) return bytes_->add(stored, rows, weights, totals, stride, ahead);
+    if (bytes_) return bytes_->add(stored, keys.lead(), rows, weights, totals, stride, ahead);
+    const int count = keys.count;
     if (words_) return words_->add(stored, count, rows, weights, totals, stride, ahead);
     if (!decoded_) return add_in_place(stored, count, rows, weights, totals, stride, ahead);
     const WordMatrix values{decoded_->row(0), decoded_->stride()};
