@@ -4,12 +4,15 @@
 #include "bindings/torch_call.h"
 #include "cpu/backend.h"
 #include "cpu/threads.h"
+#include "cpu/warnings.h"
 
 // torch's own threads, so that the library needs no OpenMP, and cannot bring a second runtime that would fight for
 // cores.
 void kvstore::cpu::run_team(int threads, const std::function<void()>& work) {
   torch::stable::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) { work(); });
 }
+
+void kvstore::cpu::warn(const std::string& message) { aoti_torch_warn(__func__, __FILE__, __LINE__, message.c_str()); }
 
 namespace kvstore::bindings {
 namespace {

@@ -22,6 +22,7 @@ enum class Dtype : uint8_t { kF32, kF16, kBf16, kInt32, kUint8, kBool, kOther };
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kNan = __builtin_nanf("");
 constexpr float kLargestF16 = 65504.0f;
+constexpr float kBeyondF16 = 65520.0f;  // the least that would round to infinity
 
 KVSTORE_INLINE constexpr int element_bytes(Dtype dtype) {
   if (dtype == Dtype::kF32 || dtype == Dtype::kInt32) return 4;

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cfloat>
 #include <cmath>
@@ -24,6 +25,7 @@
 #include "cpu/buffer.h"
 #include "cpu/select/ranking.h"
 #include "cpu/threads.h"
+#include "cpu/warnings.h"
 
 #define KVSTORE_PRAGMA(text) _Pragma(#text)
 #define KVSTORE_UNROLL KVSTORE_PRAGMA(GCC unroll 16)

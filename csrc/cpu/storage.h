@@ -10,22 +10,26 @@ namespace {
 /// Below this many rows, waking other threads costs more than it saves.
 constexpr int64_t kFewestThreadedRows = 64;
 
-inline void write_rows(const StoredHead& stored, const Rows& rows, KeyRange keys, int64_t first_token,
+/// Returns whether a value was clipped.
+inline bool write_rows(const StoredHead& stored, const Rows& rows, KeyRange keys, int64_t first_token,
                        CentreRule centres) {
   const Pool& pool = stored.pool;
   const int64_t item_bytes = element_bytes(rows.dtype);
   const bool as_is = !is_quantized(pool.format) && dtype_of(pool.format) == rows.dtype &&
                      pool.channel_bytes == item_bytes && rows.channel_bytes() == item_bytes;
   alignas(kLineBytes) float values[kMaxHeadDim];
+  bool clipped = false;
   for (int64_t key = keys.begin; key < keys.end; ++key) {
     const uint8_t* row = rows.row(first_token + key - keys.begin, stored.head);
     if (as_is) {
       memmove(stored.row(key), row, pool.layout.bytes);
     } else {
       read_floats(row, rows.dtype, rows.channel_bytes(), pool.channels, values);
+      clipped |= saturates(pool.format, values, pool.layout.padded_channels());
       encode_row(stored, key, centres, values);
     }
   }
+  return clipped;
 }
 
 inline void refresh_summaries(const Summaries& summaries, const StoredHead& stored, KeyRange keys) {
@@ -67,14 +71,18 @@ inline void update(const UpdateParams& params) {
   }
   const int heads = params.k ? params.k.heads() : params.v.heads();
   const bool few = int64_t{paging.token_starts(paging.batch())} * heads < kFewestThreadedRows;
+  std::atomic<bool> clipped_keys = false;
+  std::atomic<bool> clipped_values = false;
   parallel_for(std::ssize(runs) * heads, few ? 1 : thread_count(), [&](int64_t task) {
     const Run& run = runs[task / heads];
     const StoredHead keys{params.k_pool, paging, run.seq, static_cast<int>(task % heads)};
-    if (params.k) write_rows(keys, params.k, run.keys, run.first_token, params.centres);
-    if (params.v)
-      write_rows({params.v_pool, paging, run.seq, keys.head}, params.v, run.keys, run.first_token, params.centres);
+    const StoredHead values{params.v_pool, paging, run.seq, keys.head};
+    if (params.k && write_rows(keys, params.k, run.keys, run.first_token, params.centres)) clipped_keys = true;
+    if (params.v && write_rows(values, params.v, run.keys, run.first_token, params.centres)) clipped_values = true;
     if (params.summaries.bytes) refresh_summaries(params.summaries, keys, run.keys);
   });
+  if (clipped_keys) warn_of_clipping("keys", params.k_pool.format);
+  if (clipped_values) warn_of_clipping("values", params.v_pool.format);
 }
 
 __attribute__((noinline)) inline void read_row(const StoredHead& stored, int64_t key, float* out) {

@@ -78,6 +78,7 @@ def test_zero_constant_and_tiny_groups(backend, kv_dtype):
 @pytest.mark.parametrize("kv_dtype", ["f16", *QUANTIZED_FORMATS])
 @pytest.mark.parametrize("huge", [7e4, 1e8, 3e38])
 @pytest.mark.emulated
+@pytest.mark.filterwarnings("ignore:kvstore.*were clipped")
 def test_finite_values_beyond_a_formats_range_saturate(backend, kv_dtype, huge):
     batch = Batch(backend, kv_dtype=kv_dtype)
     x, _ = batch.tokens(70)
@@ -91,6 +92,46 @@ def test_finite_values_beyond_a_formats_range_saturate(backend, kv_dtype, huge):
             assert_same(stored, x.clamp(-65504, 65504).half().float())
     for count in (1, 40):
         assert batch.attend(seq, batch.queries(count, torch.float32))[0].isfinite().all()
+
+
+@pytest.mark.parametrize("kv_dtype", GGML_FORMATS)
+@pytest.mark.parametrize("huge", [-1.25e5, 1.25e5])
+@pytest.mark.emulated
+@pytest.mark.filterwarnings("error")
+def test_a_value_beyond_f16_is_kept_whatever_its_sign(backend, kv_dtype, huge):
+    batch = Batch(backend, kv_dtype=kv_dtype)
+    k, v = batch.tokens(200)
+    v[::50, :, 5] = huge
+    stored = batch.cache.get(0, batch.add(k, v))[1]
+    assert relative_rms(stored, v) < 2e-3
+    for count in (1, 40):
+        batch.check([count])
+    batch = Batch(backend, kv_dtype=kv_dtype)
+    batch.add(v, k)
+    batch.check([1], 1e-5 * batch.queries(1))
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "most"),
+    [("f16", 65504), ("q8_0", 127 * 65504), ("q4_0", 8 * 65504), ("q5_1", 31 * 65504), ("rot4", 1e15)],
+)
+@pytest.mark.parametrize("side", ["keys", "values"])
+def test_clipping_is_announced(default_backend, recwarn, kv_dtype, most, side):
+    batch = Batch(default_backend, kv_dtype=kv_dtype)
+    tokens = dict(zip(("keys", "values"), batch.tokens(100), strict=True))
+    tokens[side][70, 1, 40], tokens[side][3, 0, 0] = -0.99 * most, torch.inf
+    batch.add(*tokens.values())
+    assert not recwarn.list
+    tokens[side][70, 1, 40] = -1.01 * most
+    with pytest.warns(UserWarning, match=f"some {side} lie beyond the range of {kv_dtype}"):
+        batch.add(*tokens.values())
+
+
+def test_a_result_that_f16_queries_cannot_hold_is_announced(default_backend):
+    batch = Batch(default_backend, kv_dtype="bf16")
+    k, v = batch.tokens(10)
+    with pytest.warns(UserWarning, match="some results"):
+        batch.attend(batch.add(k, v + 1e5), batch.queries(1, torch.float16))
 
 
 @pytest.mark.parametrize("kv_dtype", QUANTIZED_FORMATS)

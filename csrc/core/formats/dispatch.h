@@ -57,6 +57,17 @@ KVSTORE_INLINE constexpr RowLayout row_layout(Format format, int channels, Side 
   return row;
 }
 
+/// Whether `format` would clip a finite one of the whole groups in `x`.
+KVSTORE_INLINE bool saturates(Format format, const float* x, int channels) {
+  if (largest_magnitude(x, channels) < kBeyondF16) return false;
+  return with_format(format, [&](auto tag) KVSTORE_INLINED {
+    for (const float* group = x; group < x + channels; group += kGroup) {
+      if (is_finite(largest_magnitude(group, kGroup)) && !tag.holds(group)) return true;
+    }
+    return false;
+  });
+}
+
 /// One group of a row in a quantized format.
 KVSTORE_INLINE void encode_group(Format format, const float* x, const RowLayout& layout, int group, uint8_t* row) {
   with_format(format, [&](auto tag) KVSTORE_INLINED {

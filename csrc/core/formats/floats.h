@@ -8,6 +8,10 @@ namespace kvstore {
 template <Dtype kDtype>
 struct Plain {
   static constexpr Facts kFacts{8 * element_bytes(kDtype), kDtype};
+
+  KVSTORE_INLINE static bool holds(const float* x) {
+    return kDtype != Dtype::kF16 || largest_magnitude(x, kGroup) < kBeyondF16;
+  }
 };
 
 template <>

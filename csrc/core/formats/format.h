@@ -23,8 +23,9 @@ struct Facts {
   bool rotated = false;  // and keys are centred
 };
 
-/// Has `kName` and `kFacts`. A quantized format also has `level(code)`, and `encode(x, layout, group, row)` for one
-/// group. Encoders need float32 without fused multiply-add: -ffp-contract=off (host) or -fmad=false (device).
+/// Has `kName`, `kFacts`, and `holds(x)`: whether a finite group lies within its range, which covers that of f16.
+/// A quantized format also has `level(code)`, and `encode(x, layout, group, row)` for one group.
+/// Encoders need float32 without fused multiply-add: -ffp-contract=off (host) or -fmad=false (device).
 template <Format kFormat>
 struct Traits;
 

@@ -30,6 +30,8 @@ struct Rotated {
     return kZeroLevel + (code < kPoints ? -size : size);
   }
 
+  KVSTORE_INLINE static bool holds(const float* x) { return largest_magnitude(x, kGroup) <= kLargestRotatedInput; }
+
   KVSTORE_INLINE static void encode(const float* x, const RowLayout& layout, int group, uint8_t* row) {
     float energy = 0.0f;
     for (int c = 0; c < kGroup; ++c) energy += x[c] * x[c];

@@ -36,6 +36,7 @@ class Attention {
         params_.lse(token, head) = -kInfinity;
       }
     }
+    if (clipped_) warn_of_clipping("results, which have the dtype of the queries,", Format::kF16);
   }
 
  private:
@@ -136,6 +137,7 @@ class Attention {
       const float divisor = all.sum / all.weight_of(keys);
       for (int c = 0; c < stored_channels_; c += kLanes) store(totals + c, load(totals + c) / divisor);
     }
+    if (out.dtype == Dtype::kF16 && saturates(Format::kF16, totals, round_up(out.channels(), kGroup))) clipped_ = true;
     write_floats(totals, out.channels(), out.dtype, element_bytes(out.dtype), out.row(token, head));
     params_.lse(token, head) = all.lse();
   }
@@ -148,6 +150,7 @@ class Attention {
   Buffer<float> partial_totals_;
   Buffer<SoftmaxState> partial_states_;
   std::vector<Moments> moments_;  // in sparse prefill, for each sequence
+  mutable std::atomic<bool> clipped_ = false;
 };
 
 inline void attend(const AttendParams& params) { Attention(params).run(); }

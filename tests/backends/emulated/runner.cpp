@@ -9,6 +9,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/threads.h"
+#include "cpu/warnings.h"
 #include "ops/call.h"
 
 namespace kvstore {
@@ -142,6 +143,8 @@ void kvstore::cpu::run_team([[maybe_unused]] int threads, const std::function<vo
 #pragma omp parallel num_threads(threads)
   work();
 }
+
+void kvstore::cpu::warn(const std::string& message) { std::fprintf(stderr, "%s\n", message.c_str()); }
 
 int main() {  // NOLINT(bugprone-exception-escape): a crash is how a test learns of it
   kvstore::cpu::set_thread_count(2);
