@@ -12,7 +12,7 @@ from .blocks import prompts
 from .blocks.copies import CopiedSequences, sequences_on
 from .blocks.device import DevicePool
 from .blocks.disk import DiskPool
-from .blocks.geometry import Geometry
+from .blocks.geometry import Geometry, dtype_of
 from .blocks.host import HOST
 from .blocks.pool import Pool, Storage
 from .blocks.sequences import Growth
@@ -127,6 +127,8 @@ class KVCache:
         """
         if (pool := self.pool.copies if exact else self.pool) is None:
             raise ValueError("exact=True needs a quantized cache that was made with exact_tokens")
+        if exact:  # the caller may write them
+            self.pool.fit_copies(self.pool.copy_dtype)
         if not pool.storage:
             pool.reserve(1)
         return pool.storage[self.geometry.checked_layer(layer)]
@@ -211,6 +213,7 @@ class KVCache:
         layer, (k, v) = self.geometry.checked_layer(layer), self._inward((k, v))
         self.geometry.check_tokens(k, v, self.device, self._tokens_of(step))
         step.require_writable()
+        self.pool.fit_copies(dtype_of(k, v))
         self.pool.write(layer, step, k, v)
 
     def overwrite(self, layer: int, seq: int, start: int, k: torch.Tensor, v: torch.Tensor | None = None) -> None:
@@ -219,6 +222,7 @@ class KVCache:
         self.geometry.check_tokens(k, v, self.device, None)
         start = checked_start(start, len(k), sequence.length)
         self.pool.reserve(1)
+        self.pool.fit_copies(dtype_of(k, v))
         self.sequences.overwrite(layer, sequence, start, k, v)
         if sequence.retrieval and len(k):
             sequence.retrieval.note_overwrite(layer, start)

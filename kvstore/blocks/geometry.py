@@ -43,12 +43,11 @@ class Geometry:
 
     def with_exact_tokens(self, count: Any) -> "Geometry":
         count = checked_int("exact_tokens", count, 0, MOST_EXACT_TOKENS)
-        return self if self.of_copies.formats == self.formats else replace(self, exact_tokens=count)
+        return self if self.of_copies().formats == self.formats else replace(self, exact_tokens=count)
 
-    @property
-    def of_copies(self) -> "Geometry":
-        """That of the exact copies. f16 has three bits more than bf16, which keys with a large offset need."""
-        keys, values = (name if name in FLOAT_DTYPES else "f16" for name in self.formats)
+    def of_copies(self, dtype: torch.dtype = torch.float32) -> "Geometry":
+        """That of the exact copies, which have `dtype` where the format is quantized."""
+        keys, values = (name if name in FLOAT_DTYPES else parse_kv_dtype(dtype)[0] for name in self.formats)
         return replace(self, formats=(keys, values), selector="", anchors=0, exact_tokens=0)
 
     @property
@@ -85,6 +84,11 @@ class Geometry:
                 raise ValueError(f"k has {k.shape[0]} tokens, but v has {v.shape[0]}")
         elif v is not None:
             raise ValueError("v must be None, as v_from_k takes the values from the keys")
+
+
+def dtype_of(k: torch.Tensor, v: torch.Tensor | None) -> torch.dtype:
+    """The narrowest that holds both."""
+    return k.dtype if v is None or v.dtype == k.dtype else torch.float32
 
 
 def _check_rows(name: str, value: Any, device: torch.device, tokens: int | None, heads: int | None, size: int) -> None:

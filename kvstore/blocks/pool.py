@@ -76,11 +76,39 @@ class Pool:
         self.parts: list[list[torch.Tensor]] = []  # for each layer: keys, values, summaries as [blocks, heads, bytes]
         self.storage: list[Storage] = []
         self.wants_grad = [False] * geometry.num_layers  # whether a layer's newest keys or values require a gradient
-        self.copies = self.in_memory(geometry.of_copies) if geometry.exact_tokens else None
+        self.copies = self.in_memory(geometry.of_copies()) if geometry.exact_tokens else None
+        self.copy_dtype, self.awaits_tokens = torch.float32, True  # see `fit_copies`
 
     def in_memory(self, geometry: Geometry) -> "Pool":
         """Another pool on this one's device."""
         return Pool(geometry)
+
+    def fit_copies(self, dtype: torch.dtype) -> None:
+        """Call before writing tokens of `dtype`. Their copies lose nothing: f16 lacks range, and bf16 lacks bits.
+
+        Blocks exist before tokens do, so copies start as float32, and narrow to the first tokens unless a graph writes
+        those. Tokens of another dtype widen them again.
+        """
+        if self.copies is None:
+            return
+        wider = dtype if dtype == self.copy_dtype else torch.float32
+        if torch.compiler.is_compiling() or (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            if wider != self.copy_dtype:
+                raise TypeError(f"tokens are {dtype}, but a graph cannot widen the exact copies from {self.copy_dtype}")
+        elif (fitting := dtype if self.awaits_tokens else wider) != self.copy_dtype:
+            self._retype_copies(self.copies, fitting)
+        self.awaits_tokens = False
+
+    @uninterrupted
+    def _retype_copies(self, copies: "Pool", dtype: torch.dtype) -> None:
+        new = self.in_memory(self.geometry.of_copies(dtype))
+        new.reserve(copies.blocks + (not self.awaits_tokens))  # by that growth, static steps see that the copies moved
+        for sources, targets in () if self.awaits_tokens else zip(copies.storage, new.storage, strict=False):
+            for source, target in zip(sources, targets, strict=True):
+                if source is not None and target is not None:
+                    target[: len(source)] = source
+        vars(copies).update(vars(new), allocator=copies.allocator)
+        self.copy_dtype = dtype
 
     def reserve(self, blocks: int, exactly: bool = False) -> None:
         """Have room for that many blocks, and unless `exactly` for more to come."""

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from ..blocks.copies import CopiedSequences
+from ..blocks.geometry import dtype_of
 from ..blocks.host import HOST
 from ..blocks.step import Step
 from ..cache import KVCache, retrieval_of, sparsity_of
@@ -52,6 +53,7 @@ class TokenShards(Shards):
         return self._deal(seq).held(length)
 
     def update(self, layer: int, step: ShardedStep, k: torch.Tensor, v: torch.Tensor | None) -> None:
+        self.local.pool.fit_copies(dtype_of(k, v))  # also where this rank gets none of the tokens
         if "writes" not in step.plans:
             step.plans["writes"] = self._writes(step)
         for own, tokens in step.plans["writes"]:

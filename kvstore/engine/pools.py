@@ -105,6 +105,7 @@ class Pools:
             offload=options.offload,
             exact_tokens=_exact_tokens(spec, options),
         )
+        cache.pool.fit_copies(spec.dtype)
         return LayerKind(spec, keys, cache, streaming)
 
     def _reserve(self, prefix_bytes: int) -> None:

@@ -4,9 +4,11 @@ import torch
 
 from ..blocks.copies import FIRST_TOKENS, CopiedSequences
 from ..blocks.geometry import Geometry
+from ..blocks.pool import Pool
 from ..blocks.sequences import Sequences
 from ..blocks.step import Sequence
 from ..errors import CorruptFileError
+from ..native.formats import FLOAT_DTYPES
 from .container import Tensors, expect_tensor
 
 COPIES = ("exact_keys", "exact_values")  # [layers, kv_heads, tokens outside the gap, head size]
@@ -28,6 +30,19 @@ def export_copies(sequences: Sequences, sequence: Sequence) -> dict[str, torch.T
     return tensors
 
 
+def _of_quantized(tensors: Tensors, geometry: Geometry) -> list[torch.Tensor]:
+    """The saved copies whose dtype is that of their tokens, and not a format's."""
+    found = (tensors.get(name) for name, own in zip(COPIES, geometry.formats, strict=True) if own not in FLOAT_DTYPES)
+    return [saved for saved in found if isinstance(saved, torch.Tensor) and saved.dtype in FLOAT_DTYPES.values()]
+
+
+def _make_room(pool: Pool, tensors: Tensors) -> None:
+    """Copies of another dtype widen the pool's only if they must. Release 0.1 saved those of bf16 tokens as f16."""
+    for saved in _of_quantized(tensors, pool.geometry):
+        if pool.awaits_tokens or not saved.to(pool.copy_dtype).to(saved.dtype).allclose(saved, 0, 0, equal_nan=True):
+            pool.fit_copies(saved.dtype)
+
+
 def checked_gap(tensors: Tensors, geometry: Geometry, length: int, kv_heads: int) -> range:
     """Check the saved copies. Return the tokens that have none."""
     if GAP not in tensors:
@@ -36,7 +51,8 @@ def checked_gap(tensors: Tensors, geometry: Geometry, length: int, kv_heads: int
     if not 0 <= start <= stop <= length or start > FIRST_TOKENS:
         raise CorruptFileError(f"{GAP} is {[start, stop]}, but must start by {FIRST_TOKENS} and end by {length}")
     sizes = geometry.head_dim, geometry.v_head_dim
-    for name, layout, size in zip(COPIES, geometry.of_copies.layouts, sizes, strict=False):
+    dtype = next((saved.dtype for saved in _of_quantized(tensors, geometry)), torch.float32)
+    for name, layout, size in zip(COPIES, geometry.of_copies(dtype).layouts, sizes, strict=False):
         expect_tensor(tensors, name, layout.dtype, (geometry.num_layers, kv_heads, length - (stop - start), size))
     return range(start, stop) or range(0)
 
@@ -47,10 +63,11 @@ def import_copies(
     """A cache without `exact_tokens` has no use for them. The first `shared` tokens are also those of `twin`."""
     if not isinstance(sequences, CopiedSequences):
         return
+    _make_room(sequences.pool, tensors)
     shared = sequences.give_copy(sequence, gap, twin, shared)
     if len(gap) < sequence.length:
         pool, first = sequences.copies.pool, shared and shared - len(gap)
         blocks, slots = sequences.slots(sequence, gap)
         for name, *layers in zip(COPIES[: len(pool.layouts)], *pool.storage, strict=False):
             for layer, saved in zip(layers, tensors[name].detach(), strict=True):
-                layer[blocks[first:], slots[first:]] = saved[:, first:].transpose(0, 1).to(pool.device)
+                layer[blocks[first:], slots[first:]] = saved[:, first:].transpose(0, 1).to(layer)

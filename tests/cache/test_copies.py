@@ -1,5 +1,6 @@
 """The copies of `exact_tokens` follow their sequences: chunks, forks, truncation, overwriting, windows and files."""
 
+import itertools
 import json
 import random
 
@@ -8,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 import kvstore
-from tests.support.accuracy import assert_attention, assert_same
+from tests.support.accuracy import FLOAT_DTYPES, assert_attention, assert_same
 from tests.support.batch import Batch, ExactBatch
 
 SMALL = {"heads": 2, "kv_heads": 1, "head_dim": 32}
@@ -91,7 +92,7 @@ def test_copies_count_as_bytes_but_not_as_tokens(default_backend):
         plain.append(0, *tokens), batch.append(0, *tokens)
     assert_same(batch.stored(), plain.stored())
     assert batch.cache.stats().free_blocks == 0
-    copy_block_bytes = 32 * 2 * 64 * 2 * 2
+    copy_block_bytes = 32 * 2 * 64 * 2 * torch.float32.itemsize
     assert (
         batch.cache.stats().used_bytes - plain.cache.stats().used_bytes
         == (1 + (128 + 256) // 32 + 1) * copy_block_bytes
@@ -100,6 +101,47 @@ def test_copies_count_as_bytes_but_not_as_tokens(default_backend):
     with pytest.raises(kvstore.CacheFullError):
         batch.cache.extend([0], [1])
     assert batch.cache.stats() == before
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(FLOAT_DTYPES.values(), repeat=2)), ids=str)
+@pytest.mark.filterwarnings("ignore:kvstore.*were clipped")
+@pytest.mark.parametrize("route", ["update", "overwrite", "load"])
+def test_copies_have_the_dtype_of_their_tokens_and_widen_for_another(default_backend, tmp_path, first, second, route):
+    batch, other = (Batch(default_backend, [], "q4_0", exact_tokens=20, **SMALL) for _ in range(2))
+    tokens = [[x.to(dtype) for x in batch.tokens(3)] for dtype in (first, second)]
+    for _, v in tokens:
+        v[0, 0, :2] = torch.tensor([min(torch.finfo(v.dtype).max, 1e9), 1 + torch.finfo(v.dtype).eps])
+    batch.add(*tokens[0])
+    assert batch.cache.storage(0, exact=True).v_pool.dtype == first
+    if route == "update":
+        batch.add(*tokens[1])
+    elif route == "overwrite":
+        batch.cache.overwrite(0, batch.add(*tokens[0]), 0, *tokens[1])
+    else:
+        other.cache.save(tmp_path / "saved", other.add(*tokens[1]))
+        batch.cache.load(tmp_path / "saved")
+    assert batch.cache.storage(0, exact=True).v_pool.dtype == (first if first == second else torch.float32)
+    for seq, (_, v) in enumerate(tokens):
+        out, _ = batch.attend(seq, batch.queries(1), mask=torch.arange(3) == 0)
+        assert_same(out[0, 0], v[0, 0].float())
+
+
+def test_saved_copies_that_fit_do_not_widen_the_pool(default_backend):
+    batch, other = (Batch(default_backend, [], "rot2", exact_tokens=20, **SMALL) for _ in range(2))
+    k, v = (x.clamp(0.5, 2).bfloat16() for x in batch.tokens(30))
+    seq, q = batch.add(k, v), batch.queries(1)
+    loaded = batch.cache.import_sequence(other.cache.export_sequence(other.add(k.half(), v.half())))
+    assert batch.cache.storage(0, exact=True).k_pool.dtype == torch.bfloat16
+    assert_same(batch.attend(loaded, q), batch.attend(seq, q))
+
+
+def test_a_graph_refuses_tokens_that_the_copies_would_clip(default_backend):
+    batch = Batch(default_backend, [], "rot2", exact_tokens=20, **SMALL)
+    step = batch.cache.extend([batch.add(*(x.half() for x in batch.tokens(3)))], [1])
+    with pytest.raises(RuntimeError, match="cannot widen"):
+        torch.compile(batch.cache.update, fullgraph=True, backend="eager")(
+            0, step, *(x.bfloat16() for x in batch.tokens(1))
+        )
 
 
 def test_float_formats_need_no_copies(default_backend):

@@ -58,9 +58,9 @@ def test_exact_tokens_are_on_below_8_bits(kv_dtype, default):
 @pytest.mark.parametrize("family", DECODERS)
 def test_two_bits_lose_nothing_within_the_exact_tokens(family):
     inputs = {**left_padded([70, 7]), "num_beams": 2}
-    found, expected = run(patched(family, kv_dtype="rot2"), **inputs), run(patched(family, kv_dtype="f16"), **inputs)
+    found, expected = run(patched(family, kv_dtype="rot2"), **inputs), run(patched(family), **inputs)
     assert found.sequences.tolist() == expected.sequences.tolist()
-    torch.testing.assert_close(found.logits, expected.logits, atol=2e-3, rtol=0)
+    torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"streaming": kvstore.Streaming(40, 6)}, {"compile": True}], ids=str)

@@ -22,7 +22,7 @@ def test_the_window_is_the_querys_own(backend):
     """Rotated values hold no constant well, so a key whose value is read exactly shows in the output."""
     batch = Batch(backend, [], "rot2", heads=1, kv_heads=1, exact_tokens=10)
     k, v = batch.tokens(100)
-    seq, v = batch.add(k, v), v.half().float()
+    seq = batch.add(k, v)
     for key, first_inexact_query in ((3, 100), (4, 14), (50, 60), (89, 99), (90, 100)):
         out, _ = batch.attend(seq, batch.queries(100), mask=torch.arange(100) == key)
         is_exact = (out - v[key]).abs().amax((1, 2)) < 1e-4
@@ -103,4 +103,16 @@ def test_importance_sums_to_one_for_each_query(backend):
 def test_a_sequence_within_the_window_loses_nothing(backend):
     batch = Batch(backend, [], "rot2", exact_tokens=128)
     (k, v), q = batch.tokens(132), batch.queries(132)
-    assert relative_rms(batch.attend(batch.add(k, v), q)[0], reference.attention(q, k, v)[0]) < 1e-3
+    assert relative_rms(batch.attend(batch.add(k, v), q)[0], reference.attention(q, k, v)[0]) < 1e-5
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize(("dtype", "huge"), [(torch.float16, 6e4), (torch.bfloat16, 1.25e5), (torch.float32, 1.25e5)])
+def test_copies_keep_the_range_of_their_tokens(backend, dtype, huge, head_dim):
+    batch = Batch(backend, [], "rot4", exact_tokens=128, head_dim=head_dim)
+    (k, v), q = (x.to(dtype) for x in batch.tokens(200)), batch.queries(200, torch.float32)
+    v[0, :, 5], v[195, :, 9] = -huge, huge
+    seq, expected = batch.add(k, v), reference.attention(q, k, v)[0]
+    for count in (1, 200):  # all else is small beside those two values, but their weights depend on rounded keys
+        assert relative_rms(batch.attend(seq, q[-count:])[0], expected[-count:]) < 0.05

@@ -89,8 +89,7 @@ class ExactBatch(Batch):
         """Expect these copies from `start` on."""
         v = k[..., : self.v_head_dim] if v is None else v
         new = [
-            x.to(FLOAT_DTYPES.get(name, torch.float16))
-            for x, name in zip((k, v), format_pair(self.kv_dtype), strict=True)
+            x.to(FLOAT_DTYPES.get(name, x.dtype)) for x, name in zip((k, v), format_pair(self.kv_dtype), strict=True)
         ]
         old = self.given.get(seq, [x[:0] for x in new])
         self.given[seq] = [torch.cat([a[:start], b, a[start + len(b) :]]) for a, b in zip(old, new, strict=True)]

@@ -212,16 +212,14 @@ class Chain:
 
     def overflow(self, max_bytes: int) -> Iterator[Link]:
         """Drop links until the rest fit, and yield each just before it goes."""
-        while self.used_bytes > max_bytes:
-            yield (link := next(iter(self._used)))
+        is_due = False  # an end takes along the links that only it needed
+        while self._used:
+            link = next(iter(self._used))
+            if self.used_bytes <= max_bytes and (link.is_end or not is_due):
+                return
+            yield link
+            is_due = link.pools.needs_checkpoints
             self._drop(link)
-            while (
-                link.pools.needs_checkpoints
-                and (link := next(iter(self._used), link)) in self._used
-                and not link.is_end
-            ):
-                yield link  # what only that end needed
-                self._drop(link)
 
     def _drop(self, link: Link) -> None:
         """Take from it all that only an end needs. Without children it goes, with the links that only led to it."""
