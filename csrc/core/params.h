@@ -161,6 +161,14 @@ struct MergeParams {
   View<float, 1> lse;
 };
 
+/// All are bf16. Rows are contiguous, and `inputs` is a multiple of kGroup.
+struct LinearParams {
+  View<const uint16_t, 2> x;       // [tokens, inputs]
+  View<const uint16_t, 2> weight;  // [outputs, inputs]
+  View<const uint16_t, 1> bias;    // [outputs], optional
+  View<uint16_t, 2> out;           // [tokens, outputs]
+};
+
 /// The kernels of one kind of device.
 struct Kernels {
   void (*update)(const UpdateParams&);
@@ -171,6 +179,7 @@ struct Kernels {
   void (*anchors)(const AnchorParams&);
   void (*merge)(const MergeParams&);
   void (*summarize)(const SummarizeParams&);
+  void (*linear)(const LinearParams&) = nullptr;  // a GPU's own library needs no help
 };
 
 }  // namespace kvstore

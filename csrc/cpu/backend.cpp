@@ -107,7 +107,8 @@ const Kernels& checked_kernels() {
                                     check_and_run<&Kernels::select>,
                                     check_and_run<&Kernels::anchors>,
                                     check_and_run<&Kernels::merge>,
-                                    check_and_run<&Kernels::summarize>};
+                                    check_and_run<&Kernels::summarize>,
+                                    check_and_run<&Kernels::linear>};
   return kChecked;
 }
 

@@ -13,5 +13,6 @@ void check_contents(const SelectParams& params);
 void check_contents(const AnchorParams& params);
 void check_contents(const SummarizeParams& params);
 inline void check_contents(const MergeParams& /*params*/) {}
+inline void check_contents(const LinearParams& /*params*/) {}
 
 }  // namespace kvstore::cpu

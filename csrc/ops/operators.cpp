@@ -233,6 +233,22 @@ void merge(Call& call, const Kernels& kernels) {
   kernels.merge(params);
 }
 
+void linear(Call& call, const Kernels& kernels) {
+  constexpr int64_t kMostTokens = 1024;  // far past where a blocked product is faster
+  require(kernels.linear != nullptr, "_linear runs on the CPU alone");
+  LinearParams params;
+  params.x = read_view<const uint16_t>(call, "x", Dtype::kBf16, {{"tokens"}, {"inputs"}});
+  const auto [tokens, inputs] = params.x.size;
+  params.weight = read_view<const uint16_t>(call, "weight", Dtype::kBf16, {{"outputs"}, {"inputs", inputs}});
+  const int64_t outputs = params.weight.size[0];
+  params.bias = read_view<const uint16_t>(call, "bias", Dtype::kBf16, {{"outputs", outputs}});
+  require(tokens >= 1 && tokens <= kMostTokens, "x has ", tokens, " tokens, but must have from 1 to ", kMostTokens);
+  require(inputs % kGroup == 0 && params.x.stride[1] == 1 && params.weight.stride[1] == 1,
+          "the rows of x and weight must be contiguous, and a multiple of ", kGroup, " long");
+  params.out = view_of<uint16_t, 2>(new_tensor(call, Dtype::kBf16, {tokens, outputs}));
+  kernels.linear(params);
+}
+
 /// Runs one operator as a part of another, whose arguments it takes by name. The rest keep their defaults.
 class Part {
  public:
@@ -341,6 +357,7 @@ std::span<const Operator, kOperatorCount> operators() {
            reading + ") -> (Tensor, Tensor, Tensor)",
        retrieve},
       {"merge", "(Tensor outs, Tensor lses) -> (Tensor, Tensor)", merge},
+      {"_linear", "(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", linear},
       {"_mass",
        "(Tensor(a!) mass, Tensor q, Tensor k_pool, Tensor lse, " + step + k_format + scoring +
            "bool precise=False) -> ()",

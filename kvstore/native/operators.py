@@ -126,6 +126,11 @@ def _merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
 
 
+@_fake("_linear")
+def _linear(x: Tensor, weight: Tensor, **_: Any) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]))
+
+
 @_fake("_anchors")
 def _anchors(k_pool: Tensor, block_table: Tensor, selector: str, anchors: int, head_dim: int, **_: Any) -> Tensor:
     count = {"minmax": 2, "mean": 1, "max": 1}.get(selector, anchors)

@@ -29,14 +29,15 @@ LLAMA_LAYERS = 2 * 7 + 1
 @pytest.fixture(autouse=True)
 def slow_cpu(monkeypatch):
     monkeypatch.setattr(linears, "SLOW_DTYPES", set(DTYPES))
+    monkeypatch.setattr(linears, "FEW_TOKENS", 0)
     torch.compiler.reset()
 
 
-def routed(function, *args, **kwargs):
-    """How many products of this call take the float32 route."""
+def routed(function, *args, operator="kvstore_hf::linear", **kwargs):
+    """How many products of this call take that route, by default the float32 one."""
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         function(*args, **kwargs)
-    named = [event for event in profiler.events() if event.name == "kvstore_hf::linear"]
+    named = [event for event in profiler.events() if event.name == operator]
     return sum(event.cpu_parent not in named for event in named)
 
 
@@ -78,6 +79,35 @@ def test_only_a_16_bit_pass_over_many_tokens_takes_the_route(dtype, family, laye
     assert routed(run, model, tokens(1, 20)) == layers - 1  # the prompt alone, whose last token gives the logits
     assert {weight.dtype for weight in model.state_dict().values()} == {dtype}
     assert routed(model.float(), tokens(1, MANY)) == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "shape", "taken"),
+    [
+        ("bias", 64, (1, 1), True),
+        ("no bias", 64, (4, 4), True),
+        ("bias", 64, (17,), False),
+        ("bias", 64, (0,), False),
+        ("bias", 48, (2,), False),
+        ("Conv1D", 64, (2,), False),
+    ],
+)
+def test_few_bf16_tokens_take_our_kernel_unless_they_need_gradients(monkeypatch, kind, inputs, shape, taken):
+    monkeypatch.setattr(linears, "FEW_TOKENS", 16)
+    (stock, ours), x = layer_pair(kind, inputs=inputs), integers(*shape, 2 * inputs)[..., ::2]
+    assert routed(ours, x, operator="kvstore::_linear") == 0
+    with torch.no_grad():
+        assert routed(ours, x, operator="kvstore::_linear") == taken
+        assert torch.equal(ours(x), stock.double()(x.double()).bfloat16())
+
+
+def test_a_compiled_step_takes_our_kernel(monkeypatch):
+    monkeypatch.setattr(linears, "FEW_TOKENS", 16)
+    use_backend(monkeypatch, counter := CompileCounterWithBackend("aot_eager"))
+    models = [kvstore.patch(build("llama", intermediate_size=64).bfloat16(), compile=own) for own in (True, False)]
+    assert torch.equal(*(torch.stack(run(model, tokens(2, 9)).logits) for model in models))
+    (graph,) = counter.graphs
+    assert sum("kvstore._linear" in str(node.target) for node in graph.graph.nodes) == LLAMA_LAYERS
 
 
 def test_a_cpu_with_the_instructions_keeps_torchs_kernel(monkeypatch):

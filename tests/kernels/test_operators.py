@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import kvstore
 from tests.support.accuracy import assert_attention, assert_same
-from tests.support.op_calls import FUSED, OPERATORS, ints, ops, valid_calls
+from tests.support.op_calls import CPU_ONLY, FUSED, OPERATORS, ints, ops, valid_calls
 
 REFUSED = (ValueError, IndexError)
 
@@ -25,7 +25,7 @@ def test_every_operator_has_a_call_here():
     registered = {
         name.removeprefix("kvstore::") for name in torch._C._dispatch_get_all_op_names() if "kvstore::" in name
     }
-    assert {name for name in registered if "backward" not in name} == {*OPERATORS, FUSED}
+    assert {name for name in registered if "backward" not in name} == {*OPERATORS, FUSED, CPU_ONLY}
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -8,6 +8,7 @@ from tests.support.random_options import rope_tables
 ops = torch.ops.kvstore
 OPERATORS = ("update", "get", "attend", "select", "merge", "_prefill", "_retrieve", "_mass", "_anchors", "_summarize")
 FUSED = "_decode"  # two of those in one call: it may write before its second half refuses an argument
+CPU_ONLY = "_linear"
 
 
 def ints(*values):

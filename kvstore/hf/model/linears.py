@@ -1,4 +1,4 @@
-"""Linear layers of 16-bit models in float32, on CPUs where torch's 16-bit matrix product is several times slower."""
+"""Linear layers of 16-bit models on a CPU, where torch's product is slow: for few tokens, or without instructions."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,13 +6,17 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from kvstore import _C
 from kvstore.hf import compat
+from kvstore.native.operators import call
 
 Tensor = torch.Tensor
 
 SLOW_DTYPES = {dtype for dtype in (torch.bfloat16, torch.float16) if not compat.cpu_multiplies(dtype)}
 # Converting a weight costs as much as torch's own product with 4 to 6 tokens, on AVX2 and on AVX-512.
 FEWEST_TOKENS = 8
+# Up to so many bf16 tokens, our kernel beats both torch's product and the float32 one. Other variants are unmeasured.
+FEW_TOKENS = {"avx2": 16, "avx512": 64, "avx512_vnni": 64, "avx512_bf16": 64}.get(_C.variant(), 0)
 # Of one float32 product. Larger tiles take more memory; with smaller ones, converting and packing begin to show.
 TILE_TOKENS, TILE_OUTPUTS = 1024, 512
 _LAYERS = (torch.nn.Linear, Conv1D)
@@ -22,44 +26,50 @@ _SWITCH_ATTRIBUTE = "_kvstore_linears"
 
 @dataclass
 class Switch:
-    """Turns off a `Float32Forward` that other code has since wrapped, and that therefore cannot be removed."""
+    """Turns off a `CpuForward` that other code has since wrapped, and that therefore cannot be removed."""
 
     on: bool = True
 
 
-class Float32Forward:
+class CpuForward:
     """Stands in for a linear layer's `forward`. It decides in each call, as dtypes, devices and weights change."""
 
     def __init__(self, layer: Any, switch: Switch) -> None:
         self.layer, self.switch = layer, switch
-        self.fewest_values = FEWEST_TOKENS * (layer.nx if type(layer) is Conv1D else layer.in_features)
+        self.inputs = layer.nx if type(layer) is Conv1D else layer.in_features
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer
         x: Any = args[0] if len(args) == 1 and not kwargs else None
-        # Each layer of a decode step gets no further than this line.
-        is_slow = type(x) is Tensor and x.dtype in SLOW_DTYPES and x.is_cpu and x.numel() >= self.fewest_values
-        if is_slow and self.switch.on and type(layer) in _LAYERS and _is_ordinary(x):
-            weight, bias = layer.weight, layer.bias
-            if _is_plain(weight, x) and (bias is None or _is_plain(bias, x)) and weight.ndim == 2:
-                return _linear(x, weight.T if type(layer) is Conv1D else weight, bias)
+        if type(x) is Tensor and x.is_cpu and self.switch.on and type(layer) in _LAYERS:
+            is_few = x.dtype == torch.bfloat16 and 0 < x.numel() <= FEW_TOKENS * self.inputs
+            is_slow = x.dtype in SLOW_DTYPES and x.numel() >= FEWEST_TOKENS * self.inputs
+            if (is_few or is_slow) and _is_ordinary(x):
+                weight, bias = layer.weight, layer.bias
+                if _is_plain(weight, x) and (bias is None or _is_plain(bias, x)) and weight.ndim == 2:
+                    weight = weight.T if type(layer) is Conv1D else weight
+                    if is_few and _suits_kernel(x, weight):
+                        out = call(torch.ops.kvstore._linear.default, x.flatten(0, -2).contiguous(), weight, bias)
+                        return out.view(*x.shape[:-1], -1)
+                    if is_slow:
+                        return _linear(x, weight, bias)
         return type(layer).forward(layer, *args, **kwargs)
 
 
 def install(model: torch.nn.Module) -> None:
     """The model keeps no list of the layers, which would hold on to the weights of those that it replaces later."""
-    if SLOW_DTYPES:
+    if SLOW_DTYPES or FEW_TOKENS:
         switch = vars(model)[_SWITCH_ATTRIBUTE] = Switch()
         for layer in model.modules():
             own = vars(layer).get("forward")
-            if type(layer) in _LAYERS and (own is None or isinstance(own, Float32Forward)):
-                vars(layer)["forward"] = Float32Forward(layer, switch)
+            if type(layer) in _LAYERS and (own is None or isinstance(own, CpuForward)):
+                vars(layer)["forward"] = CpuForward(layer, switch)
 
 
 def remove(model: torch.nn.Module) -> None:
     vars(model).pop(_SWITCH_ATTRIBUTE, Switch()).on = False
     for layer in model.modules():
-        if isinstance(vars(layer).get("forward"), Float32Forward):
+        if isinstance(vars(layer).get("forward"), CpuForward):
             del vars(layer)["forward"]
 
 
@@ -67,6 +77,13 @@ def _is_ordinary(x: Tensor) -> bool:
     """Whether the input `x` [..., inputs] is dense, and nothing else has a say in how it is multiplied."""
     is_dense = x.layout == torch.strided and not x.is_nested and x.ndim > 1
     return is_dense and not torch.is_autocast_enabled("cpu") and not compat.transforms_functions()
+
+
+def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
+    """It has no backward pass, and reads whole groups of a row at a time."""
+    inputs = x.shape[-1]
+    fits = inputs == weight.shape[1] and inputs % _C.GROUP_CHANNELS == 0 and weight.stride(1) == 1
+    return fits and not torch.is_grad_enabled()
 
 
 def _is_plain(tensor: Any, x: Any) -> bool:

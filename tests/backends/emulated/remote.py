@@ -7,7 +7,7 @@ import subprocess
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.op_calls import FUSED, OPERATORS
+from tests.support.op_calls import CPU_ONLY, FUSED, OPERATORS
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.uint8, torch.bool)  # As the C++ Dtype.
 MAX_DIMS = 4
@@ -77,7 +77,7 @@ class Runner(TorchDispatchMode):
         )
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace != "kvstore" or op._opname not in (*OPERATORS, FUSED):
+        if op.namespace != "kvstore" or op._opname not in (*OPERATORS, FUSED, CPU_ONLY):
             return op(*args, **kwargs or {})
         self.calls += 1
         self.send_bytes(op._opname.encode())
