@@ -13,6 +13,7 @@ import transformers
 from benchmarks import (
     dense,
     disk,
+    engine,
     first_token,
     footprint,
     growth,
@@ -48,6 +49,9 @@ SUITES = {
         footprint.memory,
         disk.disk,
         growth.growth,
+        engine.scheduler_step,
+        engine.token_overhead,
+        engine.sampled_batch,
         model_suites.generate,
         model_suites.model_decode,
         model_suites.model_prefill,

@@ -104,7 +104,7 @@ def _attend_slice(
 
 
 def _turned_back(plan: Plan, key: int, tokens: slice, q: Tensor) -> Tensor:
-    tensors, given, rotation = plan.tensors, plan.batch.position_ids, plan.pools.layout.rotations[key]
+    tensors, given, rotation = plan.tensors, plan.position_ids, plan.pools.layout.rotations[key]
     if rotation is None:
         return q
     positions = (tensors["position_ids"] if given is None else given).flatten().to(q.device)

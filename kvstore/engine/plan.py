@@ -42,6 +42,7 @@ class Plan:
         self.encoded: dict[int, Step] = {}  # of an encoder's keys, in the pass that stores them
         self.key_slots: torch.Tensor | None = None  # [tokens, longest]: the slot of each key, for a dense mask
         self.arrived: dict[int, int] = {}  # by layer: the new slots, once the model has handed it its keys
+        self.position_ids = batch.position_ids  # within a graph, its own copy
         self.past: torch.Tensor | None = None  # within a graph, stands in for the number of slots before the pass
         for index, (kind, cache) in enumerate(zip(self.pools.kinds, self.caches, strict=True)):
             sparse = self.pools.sparse_for(kind.keys[0], self.options.sparse)

@@ -160,11 +160,6 @@ def unsaved_buffers(module: Any) -> dict[str, Any]:
     }
 
 
-def initialize(model: Any, module: Any) -> None:
-    """Give a module's unsaved buffers the values that `from_pretrained` would."""
-    model._init_weights(module)
-
-
 def hooks_of(module: Any) -> list[Any]:
     """torch's, of this module or of all, and those that accelerate calls."""
     tables, attached = [vars(module)[name] for name in _HOOKS] + _GLOBAL_HOOKS, vars(module).get("_hf_hook")

@@ -131,18 +131,13 @@ class PrefixCache:
         checkpoints = [each for each in row.checkpoints if each.length <= len(symbols)]
         if len(symbols) >= max(row.earliest(), 1) and all(each.length < len(symbols) for each in checkpoints):
             checkpoints.append(row.checkpoint(row.left_padding + len(symbols)))
-        return {pools}.union(*(self._add(text, each) for each in sorted(checkpoints, key=lambda each: each.is_branch)))
-
-    def _add(self, text: Text, checkpoint: Row) -> set[Pools]:
-        if checkpoint.size_bytes() > self.max_bytes:
-            self._save([(text, checkpoint)])
-            return set()
-        with checkpoint.store.pools.lock, self._lock:
-            self._chain.add(text, checkpoint)
+        too_large = [each for each in checkpoints if each.size_bytes() > self.max_bytes]
+        with pools.lock, self._lock:
+            self._chain.add(text, [each for each in checkpoints if each not in too_large])
             evicted, owners = self._evict(self.max_bytes, saves=bool(self.directory))
-        if evicted:
-            self._save(_as_row(*each) for each in evicted)
-        return owners
+        if evicted or too_large:
+            self._save([*(_as_row(*each) for each in evicted), *((text, each) for each in too_large)])
+        return {pools, *owners}
 
     @uninterrupted
     def _evict(self, max_bytes: int, saves: bool) -> tuple[list[tuple[Text, Prefix]], set[Pools]]:

@@ -19,6 +19,7 @@ from kvstore.interrupts import uninterrupted
 
 _BY_SYMBOLS = attrgetter("symbols")
 _THINNED_FROM_TOKENS = 1024  # a shorter text is mostly exact copies anyway
+_SPARE_COPIES = 16  # blocks, and one in so many besides: for a few branches, and for the spaced checkpoints
 _MARGIN, _END, _BRANCH = range(3)  # why a link's exact copies are kept
 
 
@@ -150,8 +151,13 @@ class Chain:
             self._used.move_to_end(link)
 
     @uninterrupted
-    def add(self, text: Text, checkpoint: Row) -> None:
-        """Link the blocks of a checkpoint of the text, where the chain has none yet."""
+    def add(self, text: Text, checkpoints: list[Row]) -> None:
+        """Link the blocks of some checkpoints of the text, where the chain has none yet."""
+        paths = {each.length: self._add(text, each) for each in sorted(checkpoints, key=attrgetter("is_branch"))}
+        if (length := max(paths, default=0)) >= _THINNED_FROM_TOKENS:
+            self._thin_copies(paths[length], length)
+
+    def _add(self, text: Text, checkpoint: Row) -> list[Link]:
         pools, size, length = checkpoint.store.pools, text.block_size, checkpoint.length
         path, fresh = [self._link(pools, text, None, 0)], []
         for stop in [*range(size, length, size), length]:
@@ -170,7 +176,11 @@ class Chain:
         self._use(path)
         for link in () if pools.states else dict.fromkeys(fresh):
             self._drop_covered(link)
-        self._thin_copies(path, length, _BRANCH if checkpoint.is_branch else _END)
+        exact_tokens = max(kind.cache.exact_tokens for kind in pools.kinds)
+        branches = path[-1].parent and len(path[-1].parent.children + path[-1].children[1:]) > 1
+        for link in path[max(length - exact_tokens, 0) // size :]:
+            link.worth = max(link.worth, _BRANCH if branches else _END)
+        return path
 
     def _link(self, pools: Pools, text: Text, parent: Link | None, length: int) -> Link:
         name = None if length % text.block_size else text.hashes[length // text.block_size]
@@ -190,22 +200,20 @@ class Chain:
                 if shorter := link.parent.child(link.symbols[:stop]):
                     self._drop(shorter)
 
-    def _thin_copies(self, path: list[Link], length: int, worth: int) -> None:
-        """Keep a text with its exact copies smaller than in 8 bits, if the copies that its end needs allow that."""
+    def _thin_copies(self, path: list[Link], length: int) -> None:
+        """Beyond the exact copies that its end needs, a text keeps few, and none that make it larger than in 8 bits."""
         parts = path[0].pools.parts
         for number, owner in enumerate(parts, 1):
-            if isinstance(owner, CopiedSequences):
-                in_8_bits = sum(replace(owner.pool.geometry, formats=("q8_0", "q8_0")).region_bytes())
-                sinks, latest = parts[number].needed_blocks(length - 1)
-                for link in path[latest.start :]:
-                    link.worth = max(link.worth, worth)
-                copy_bytes = parts[number].pool.block_bytes
-                room = len(path) * (in_8_bits - owner.pool.block_bytes) // copy_bytes - len(sinks) - len(latest)
-                others = [link for link in path[sinks.stop : latest.start] if link.blocks[number]]
-                if length < _THINNED_FROM_TOKENS or in_8_bits <= owner.pool.block_bytes:
-                    continue
-                for link in sorted(others, key=attrgetter("worth"))[: max(len(others) - max(room, 0), 0)]:
-                    link.blocks[number], self.used_bytes = None, self.used_bytes - copy_bytes
+            if not isinstance(owner, CopiedSequences):
+                continue
+            saved = sum(replace(owner.pool.geometry, formats=("q8_0", "q8_0")).region_bytes()) - owner.pool.block_bytes
+            copy_bytes, first = parts[number].pool.block_bytes, parts[number].needed_blocks(length - 1)[1].start
+            room = min(
+                len(path) * saved // copy_bytes - 1 - len(path[first:]), _SPARE_COPIES + len(path) // _SPARE_COPIES
+            )
+            others = sorted((link for link in path[1:first] if link.blocks[number]), key=attrgetter("worth"))
+            for link in others[: max(len(others) - max(room, 0), 0)] if saved > 0 else ():
+                link.blocks[number], self.used_bytes = None, self.used_bytes - copy_bytes
 
     def ends(self) -> list[Link]:
         return [link for link in self._used if link.is_end]

@@ -85,12 +85,17 @@ def as_built(model: Any, summary: Callable[[Any], str]) -> Description:
     try:
         with torch.device("meta"):
             twin = type(model)(copy.deepcopy(model.config)).train(model.training)
+        buffers = [
+            (path, module, name)
+            for path, module in compat.named_modules(twin)
+            for name in compat.unsaved_buffers(module)
+        ]
+        for _, module, name in buffers:
+            setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
+        twin.initialize_weights()  # as `from_pretrained` fills them
         dtypes = {name: buffer.dtype for name, buffer in model.named_buffers()}
-        for path, module in compat.named_modules(twin):
-            for name, buffer in compat.unsaved_buffers(module).items():
-                setattr(module, name, torch.empty_like(buffer, device="cpu"))
-                compat.initialize(twin, module)
-                setattr(module, name, getattr(module, name).to(dtypes.get(path + name)))
+        for path, module, name in buffers:
+            setattr(module, name, getattr(module, name).to(dtypes.get(path + name)))
         return describe(compat.named_modules(twin), summary)
     except Exception:
         return {}

@@ -66,14 +66,14 @@ def run_graphed(patch: Patch, runner: CacheRunner, forward: Callable[..., Any], 
         found = plan.pools.graphs.run(step, tensors, read, written, setting)
         return runtime.output_type(**found, cache=inputs["cache"])
     except UnsupportedModelError as error:
-        runtime.refuses_graphs, plan.past, plan.arrived = True, None, {}
+        runtime.refuses_graphs, plan.past, plan.arrived, plan.position_ids = True, None, {}, inputs.get("position_ids")
         runtime.warn_once(_EAGER, str(error))
         return forward(**inputs)
 
 
 def _static(plan: Plan, inputs: dict[str, Any]) -> dict[str, Any]:
     """Keep the lengths from the model. The mask grows with every step, and the plan has all that it says."""
-    plan.past, plan.arrived = plan.tensors["past"], {}
+    plan.past, plan.arrived, plan.position_ids = plan.tensors["past"], {}, inputs.get("position_ids")
     return {**inputs, "attention_mask": None}
 
 
