@@ -48,7 +48,7 @@ def assert_fresh(found, fresh, exact, inputs):
     """In a quantized format, another order of float32 sums can move a code. That is small beside the format's error."""
     expected = run(fresh, **inputs)
     loss = (expected.logits[0] - run(exact, **inputs, max_new_tokens=1).logits[0]).norm() if exact else 0
-    if loss == 0:
+    if loss < 1e-4:  # all its keys were read from exact copies
         assert_same_run(found, expected)
     else:
         assert found.sequences.tolist() == expected.sequences.tolist()

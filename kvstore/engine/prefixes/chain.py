@@ -201,18 +201,19 @@ class Chain:
                     self._drop(shorter)
 
     def _thin_copies(self, path: list[Link], length: int) -> None:
-        """Beyond the exact copies that its end needs, a text keeps few, and none that make it larger than in 8 bits."""
+        """Beyond the exact copies that its end needs, a text keeps few: if it can, so few that 8 bits take more."""
         parts = path[0].pools.parts
         for number, owner in enumerate(parts, 1):
             if not isinstance(owner, CopiedSequences):
                 continue
             saved = sum(replace(owner.pool.geometry, formats=("q8_0", "q8_0")).region_bytes()) - owner.pool.block_bytes
             copy_bytes, first = parts[number].pool.block_bytes, parts[number].needed_blocks(length - 1)[1].start
-            room = min(
-                len(path) * saved // copy_bytes - 1 - len(path[first:]), _SPARE_COPIES + len(path) // _SPARE_COPIES
+            room, most = (
+                len(path) * saved // copy_bytes - 1 - len(path[first:]),
+                _SPARE_COPIES + len(path) // _SPARE_COPIES,
             )
             others = sorted((link for link in path[1:first] if link.blocks[number]), key=attrgetter("worth"))
-            for link in others[: max(len(others) - max(room, 0), 0)] if saved > 0 else ():
+            for link in others[: -(room if 0 < room < most else most)]:
                 link.blocks[number], self.used_bytes = None, self.used_bytes - copy_bytes
 
     def ends(self) -> list[Link]:
