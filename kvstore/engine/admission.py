@@ -4,44 +4,13 @@ import time
 from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
-from typing import Protocol
 
 import torch
 
 from kvstore.engine.checkpoints import checkpoints_due, take_due
 from kvstore.engine.identity import Identity
-from kvstore.engine.layout import Options
-from kvstore.engine.plan import Plan
-from kvstore.engine.prefixes.cache import PrefixCache
-from kvstore.engine.requests import Request
+from kvstore.engine.requests import Model, Request
 from kvstore.engine.rows import Row, release
-from kvstore.engine.runner import Runner
-
-
-class Model(Protocol):
-    """All that the engine knows of a model."""
-
-    @property
-    def runner(self) -> Runner: ...
-
-    vocabulary: int
-    options: Options
-    prefix_cache: PrefixCache | None
-
-    def examine(self, whole: bool) -> Identity:
-        """Bring the attributes up to date. With `whole` every weight is read, and not only looked at."""
-
-    def has_graphs(self) -> bool:
-        """Whether decode steps are to be static."""
-
-    def may_share(self, identity: Identity, salt: str | None) -> bool:
-        """Whether keys of that identity may serve another request."""
-
-    def prefix_key(self, identity: Identity, salt: str | None) -> str | None:
-        """All that decides the keys, beside their text. None where that is not known."""
-
-    def forward(self, plan: Plan) -> torch.Tensor:
-        """Read the plan's `input_ids` at its `position_ids`, and return float32 logits for its `wanted` tokens."""
 
 
 class Queue:

@@ -52,7 +52,7 @@ class Graphs:
         its `setting` is equal. Storing the same keys twice changes nothing, so pools count as read.
         """
         key = setting, *[(name, x.shape) for name, x in inputs.items()], *map(WeakIdRef, read + written)
-        graph = self._graphs[key] = self._graphs.pop(key, None) or _Graph()
+        graph = self._graphs[key] = self._graphs.pop(key, _Graph())
         if graph.is_checked:
             return graph.replayed(inputs)
         if len(self._graphs) > MOST_GRAPHS:

@@ -75,7 +75,7 @@ class Plan:
             )
         ]
         rule = kind.spec.rule if batch.follows_rule and not kind.streaming else None
-        first_keys, shape = rule and batch.first_keys(rule), None
+        first_keys, shape = batch.first_keys(rule) if rule else None, None
         if self.reuses_buffers or self.static:
             shape = StepShape(self.slots, self.slots, table_width(max([len(table.blocks) for table in tables])))
         self.steps[index] = self._step(index, spans, first_keys, shape)
@@ -105,7 +105,7 @@ class Plan:
         steps = {(index, None): step for index, step in self.steps.items()} | {
             (index, own.tokens.start): own.step for index, slices in self.slices.items() for own in slices
         }
-        arrays: dict[torch.device, dict[Hashable, np.ndarray]] = {self.caches[0].device: {**first}}
+        arrays: dict[torch.device, dict[Hashable, np.ndarray]] = {self.caches[0].device: dict(first.items())}
         for name, step in steps.items():
             arrays.setdefault(self.caches[name[0]].device, {}).update(step.named_arrays(name))
         arrays[self.caches[0].device].update(last)

@@ -84,7 +84,7 @@ class Pools:
         self.dropped: list[weakref.ref[object]] = []
 
     def _make_kind(self, spec: LayerSpec, keys: list[int]) -> LayerKind:
-        options, window = self.options, spec.rule and (spec.rule.window or spec.rule.chunk)
+        options, window = self.options, (spec.rule.window or spec.rule.chunk) if spec.rule else None
         streaming = (
             options.streaming if options.streaming and (not window or window >= options.streaming.span) else None
         )

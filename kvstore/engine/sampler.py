@@ -46,7 +46,8 @@ class Sample:
         top_k = min(sampling.top_k, vocabulary)
         # Its own options decide how many candidates it has, with room for ties, so its neighbours change nothing.
         width = min(1 << (top_k + top_k // 4).bit_length(), vocabulary) if top_k else _WHOLE
-        draw = sampling.temperature, top_k, sampling.top_p, sampling.min_p, 0.0
+        top_p = sampling.top_p if sampling.top_p < 1 else 1
+        draw = max(sampling.temperature, 1e-30), top_k, top_p, sampling.min_p, 0.0
         penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
         options = draw, penalties, width if sampling.temperature else _GREEDY, sampling.seed % 2**64
         self.options = np.array(options, _OPTIONS).tobytes()
@@ -112,7 +113,7 @@ class Sampler:
     def _new_counts(self, samples: list[Sample]) -> dict[str, np.ndarray]:
         """A sample that was in the latest call has gained one token since. Any other brings all its counts."""
         earlier, size, arrays = self._counted[0], self.vocabulary, {}
-        known = range(len(samples))
+        known = list(range(len(samples)))
         places: list[int] = []
         values: list[float] = []
         if samples != earlier:
@@ -136,8 +137,12 @@ class Sampler:
         counts.view(-1).index_copy_(0, tensors["count_places"], tensors["counts"])
         self._counted = samples, counts
         repetition, presence, frequency = tensors["penalties"]
-        scores = torch.where(scores < 0, scores * repetition, scores / repetition).where(counts > 0, scores)
-        return scores - counts.floor() * frequency - (counts >= 1) * presence if self._counts_answers else scores
+        factors = torch.ones_like(repetition).lerp(repetition, counts.sign())  # `where` is ten times slower on a CPU
+        scores = scores.clamp(max=0).mul_(factors).add_(scores.clamp_(min=0).div_(factors))
+        if self._counts_answers:
+            answered = counts.floor()
+            scores.addcmul_(answered, -frequency).addcmul_(answered.sign_(), -presence)
+        return scores
 
     def choose(
         self, samples: list[Sample], scores: Tensor, tensors: Mapping[Hashable, Tensor]

@@ -6,25 +6,19 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import torch
 
-from kvstore.blocks.prompts import FEWEST_QUERIES
-from kvstore.engine.admission import Model, Queue, best_lender, first_row
-from kvstore.engine.batch import Batch
+from kvstore.engine.admission import Queue, best_lender, first_row
 from kvstore.engine.checkpoints import take_due
-from kvstore.engine.plan import Plan
+from kvstore.engine.passes import Choices, Pass, next_work, packed
 from kvstore.engine.pools import Store
 from kvstore.engine.prefixes.text import Text
-from kvstore.engine.requests import Choices, Pass, Request, Work
+from kvstore.engine.requests import Model, Request, Work
 from kvstore.engine.rows import Row, release
 from kvstore.engine.sampler import Sampler
 from kvstore.engine.tokens import Tokens
 from kvstore.errors import CacheFullError, checked_bool, checked_int
 from kvstore.interrupts import uninterrupted
-from kvstore.retrieval.prefill import cut_at
-
-_ROWS_STEP = 8  # a static step has 1, 2, 4 or a multiple of this many rows, so that few graphs serve all
 
 
 @dataclass
@@ -181,7 +175,8 @@ class Engine:
         if self._waiting.requests and not self._admit():
             self._examine(whole=True)
             self._admit()
-        while work := self._next_work():
+        # In every other step the oldest prompt comes first, so that short ones cannot starve it.
+        while work := next_work(self._model, self._running.values(), self._chunk_tokens, self._stats.steps % 2 == 0):
             passes = defaultdict(list)  # a recurrent layer cannot tell packed texts apart
             for own in work if self._store.pools.states else ():
                 passes[own[1]].append(own)
@@ -243,7 +238,9 @@ class Engine:
         """Run each request of a failed pass alone, and end those that fail. If none is to blame, raise `error`."""
         rows = [Row.empty(Store(self._store.pools, capped=False)) for _ in range(2)]
         try:  # a fault of the model's own also meets two fresh texts
-            self._model.runner.run(self._batch(rows, [[0], [0]], [1, 1], np.arange(2), {}), self._model.forward)
+            self._model.runner.run(
+                packed(self._model, self._identity, rows, [[0], [0]], [1, 1], [0, 1], {}), self._model.forward
+            )
         except Exception:
             raise error from error.__cause__
         finally:
@@ -307,81 +304,15 @@ class Engine:
             self._waiting.remove(request)
         return may_go_on
 
-    @uninterrupted
-    def _next_work(self) -> Work:
-        """Every decode, and then chunks: in turn the shortest prompt's first, and the oldest's."""
-        work, reading = [], []
-        for request in self._running.values():
-            if request.search is None and len(request.sample.tokens) - request.rows[0].length == 1:
-                work.append((request, 1))
-            else:
-                reading.append(request)
-        budget, chunks = self._chunk_tokens, []
-        for request in reading if self._stats.steps % 2 else sorted(reading, key=lambda own: own.unread):
-            row, done = request.rows[0], request.done
-            if done >= request.prompt_length:
-                request.rows += [row.fork() for _ in request.texts[len(request.rows) :]]
-            # A pass never spans the end of the prompt, where sparse attention begins and beams part.
-            ends = [request.prompt_end, request.prompt_length, done + request.unread]
-            ends += row.due if self._store.pools.states else ()  # states are known only where a pass ends
-            if (count := min(end - done for end in ends if end > done)) > 1:
-                room = -(-budget // len(request.rows))
-                if 0 < room < count and done < request.prompt_end:
-                    whole = cut_at(self._model.options.sparse, done, room)
-                    room = whole if whole <= room or budget == self._chunk_tokens else 0
-                count = min(count, room)
-                budget = max(budget - count * len(request.rows), 0)
-            chunks += [(request, count)] * bool(count)
-        return work + sorted(chunks, key=lambda own: (own[1] > 1, own[1] >= FEWEST_QUERIES, own[0].search is not None))
-
-    def _batch(
-        self,
-        rows: list[Row],
-        ids: list[list[int]],
-        prompt_ends: list[int],
-        wanted: np.ndarray,
-        sampling: dict[str, np.ndarray],
-    ) -> Batch:
-        counts, lengths = np.array(list(map(len, ids))), np.array([row.length for row in rows])
-        tokens, static_rows = np.array([token for own in ids for token in own]), 0
-        positions = np.arange(len(tokens)) + (lengths - counts.cumsum() + counts).repeat(counts)
-        decodes = (
-            len(tokens) == len(rows)
-            and bool((lengths >= prompt_ends).all())
-            and np.array_equal(wanted, range(len(rows)))
-        )
-        if decodes and self._model.has_graphs():
-            static_rows = len(rows) + -len(rows) % min(1 << (len(rows) - 1).bit_length(), _ROWS_STEP)
-            tokens, positions = (np.pad(values, (0, static_rows - len(rows))) for values in (tokens, positions))
-        shape = static_rows or (len(rows) if decodes or self._store.pools.states else 1), -1
-        inputs = {"input_ids": tokens.reshape(shape), "position_ids": positions.reshape(shape)}
-        inputs |= {} if decodes else {"wanted": wanted}
-        options, identity = self._model.options, self._identity
-        return Batch(
-            rows,
-            ids,
-            prompt_ends,
-            options,
-            identity,
-            True,
-            bool(static_rows),
-            static_rows,
-            inputs=inputs,
-            sampling=sampling,
-        )
-
     def _forward(self, work: Work) -> None:
-        own = Pass(work, self._sampler)
-        batch = self._batch(own.rows, own.ids, own.prompt_ends, own.wanted, own.arrays)
+        own, model = Pass(self._model, self._identity, work, self._sampler), self._model
+        model.runner.run(
+            own.batch, lambda plan: own.choose(model.forward(plan), plan.tensors), partial(self._accept, own)
+        )
 
-        def forward(plan: Plan) -> Choices:
-            return own.choose(self._model.forward(plan), plan.tensors)
-
-        self._model.runner.run(batch, forward, partial(self._accept, own, sum(batch.counts)))
-
-    def _accept(self, done: Pass, read_tokens: int, choices: Choices) -> None:
+    def _accept(self, done: Pass, choices: Choices) -> None:
         """Part of the pass's commit, so that a step which is interrupted loses nothing."""
-        self._stats.read_tokens += read_tokens
+        self._stats.read_tokens += sum(done.batch.counts)
         scores = choices.scores[len(done.samples) * done.scores_samples :]
         for request, tokens in done.scoring:
             assert request.news is not None
@@ -400,7 +331,6 @@ class Engine:
                     request, new, bool(ended or is_over or (sampling.max_seconds is not None and request.is_late()))
                 )
         for request, search in choices.searches.items():
-            assert search is not None
             request.search, old = search, request.rows
             if search.answer is None and len(old) > 1:
                 request.rows = [old[parent].fork() for parent in search.parents]

@@ -142,7 +142,7 @@ class PrefixCache:
     @uninterrupted
     def _evict(self, max_bytes: int, saves: bool) -> tuple[list[tuple[Text, Prefix]], set[Pools]]:
         """Return what is to be saved of the prefixes that go, and the pools that have blocks to collect."""
-        evicted, owners = [], set()
+        evicted, owners = list[tuple[Text, Prefix]](), set()
         with self._lock:
             for link in self._chain.overflow(max_bytes):
                 owners.add(link.pools)

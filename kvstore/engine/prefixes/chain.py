@@ -116,7 +116,7 @@ class Chain:
 
     def find(self, pools: Pools, text: Text, unit: int) -> tuple[Prefix | None, int]:
         """The longest start whose length is a multiple of `unit`, and how much of the text some other one has."""
-        links, size = [], text.block_size
+        links, size = list[Link](), text.block_size
         while len(links) < len(text.hashes) and (link := self._links.get((pools, text.hashes[len(links)]))):
             links.append(link)
         if not links:

@@ -108,9 +108,9 @@ class Stored:
         self.directory.touch(used)
         with self.pools.lock:
             row = Row.empty(Store(self.pools, capped=False))
-            for (owner, table), (_, lender), blocks, own in zip(row.parts(), twin.parts(), lent, pieces, strict=True):
-                owner.share_start(table, lender, blocks * size)
-                import_pieces(owner, table, length, own)
+            for (owner, table), (_, lender), count, found in zip(row.parts(), twin.parts(), lent, pieces, strict=True):
+                owner.share_start(table, lender, count * size)
+                import_pieces(owner, table, length, found)
             row.record(0, [0] * length)
             row.length = length
             row.keep_states(within(end or {}, "recurrent."))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,14 +69,8 @@ def _batched(config: Any, extras: dict[str, Any]) -> dict[str, Any]:
     names: list[str] = []
     if not (config.sequence_bias or config.encoder_repetition_penalty not in (None, 1) or extras["logits_processor"]):
         names += ["repetition_penalty", "min_length"]
-    others = (
-        config.top_h,
-        config.typical_p not in (None, 1),
-        config.epsilon_cutoff,
-        config.eta_cutoff,
-        config.watermarking_config,
-    )
-    names += _WARPERS if config.do_sample and not any(others) else ()
+    others = config.top_h or config.epsilon_cutoff or config.eta_cutoff or config.watermarking_config
+    names += _WARPERS if config.do_sample and not others and config.typical_p in (None, 1) else ()
     taken = {name: value for name in names if (value := getattr(config, name)) is not None}
     vars(config).update(dict.fromkeys(names))
     return taken
@@ -97,32 +90,24 @@ def samplings(
     if top is not None or (extras["logprobs"] is not None and checked_bool("logprobs", extras["logprobs"])):
         own["top_logprobs"] = checked_int("top_logprobs", top or 0, 0, vocabulary)
     own |= {"max_seconds": config.max_time, "stops": frozenset(compat.stop_tokens(config))}
+    if (seed := extras["seed"]) is None:
+        seed = int(torch.randint(2**62, (), device="cpu")) if config.do_sample else 0
+    count, beams = checked_int("num_return_sequences", config.num_return_sequences, 1), config.num_beams
+    config.max_time, config.num_return_sequences, ids = None, 1, prompt.to(model.device)
+    found: list[tuple[Sampling, BeamOptions | None]] = []
     try:
-        config.max_time, ids = None, prompt.to(model.device)
+        seed = checked_int("seed", seed, -(2**63), 2**64 - 1) % 2**64
         compat.logits_processors(model, config, ids, {})  # they check their options
-        batched = {} if config.num_beams > 1 else _batched(config, extras)
-        own |= {"temperature": float(config.do_sample)} | batched
+        own |= {"temperature": float(config.do_sample)} | (_batched(config, extras) if beams == 1 else {})
         if trial := compat.logits_processors(model, config, ids, {}):  # some check their ids only on scores
-            trial(ids.expand(config.num_beams, -1), torch.zeros(config.num_beams, vocabulary, device=model.device))
-        seed = (
-            extras["seed"]
-            if extras["seed"] is not None
-            else int(torch.randint(2**62, (), device="cpu"))
-            if config.do_sample
-            else 0
-        )
-        sampling = Sampling(config.max_length, seed=checked_int("seed", seed, -(2**63), 2**64 - 1) % 2**64, **own)
-        found, count = [], checked_int("num_return_sequences", config.num_return_sequences, 1)
-        seeds = [sampling.seed, *mixed(np.full(count - 1, sampling.seed, np.uint64), -np.arange(1, count)).tolist()]
-        config.num_return_sequences = 1
-        for rank, seed in enumerate(seeds):
-            code = {"processors": compat.logits_processors(model, config, ids, extras)}
-            if config.num_beams > 1 or config.stop_strings or extras["stopping_criteria"]:
-                code["criteria"] = compat.stopping_criteria(model, config, extras)
-            beams = BeamOptions(config.num_beams, config.length_penalty, config.early_stopping, rank)
-            found.append(
-                (replace(sampling, **code), beams) if beams.beams > 1 else (replace(sampling, seed=seed, **code), None)
-            )
+            trial(ids.expand(beams, -1), torch.zeros(beams, vocabulary, device=model.device))
+        for rank, other_seed in enumerate(mixed(np.full(count, seed, np.uint64), -np.arange(count)).tolist()):
+            own["seed"] = other_seed if rank and beams == 1 else seed
+            own["processors"] = compat.logits_processors(model, config, ids, extras)
+            if beams > 1 or config.stop_strings or extras["stopping_criteria"]:
+                own["criteria"] = compat.stopping_criteria(model, config, extras)
+            search = BeamOptions(beams, config.length_penalty, config.early_stopping, rank) if beams > 1 else None
+            found.append((Sampling(config.max_length, **own), search))
     except (IndexError, TypeError, AttributeError) as error:
         raise ValueError(f"the options {', '.join(options)} do not fit this model: {error}") from error
     return found

@@ -141,7 +141,7 @@ class Scheduler(Engine):
         shareable = prompt[: min(most, reusable_tokens(sparse, prompt_end))].numpy().copy()
         text, requests = Text(key, shareable, cut_at(sparse, 0, store.caches[0].block_size)), []
         for sampling, beams in chosen:
-            search = beams and Search(prompt.tolist(), sampling, beams, patch.model.device)
+            search = Search(prompt.tolist(), sampling, beams, patch.model.device) if beams else None
             sample = Sample(prompt.tolist(), sampling, self._packed.vocabulary)
             requests.append(Request(sample, search, length, prompt_end, text, salt, start, scores_from))
         return requests

@@ -246,8 +246,8 @@ def _batch_of(
     graphed = bool(may_graph and not torch.is_grad_enabled() and has_graphs(patch, identity))
     is_static = graphed and not prefix and (positions is not None or mask is None)
     graphed, follows_rule = is_static or (graphed and patch.options.compile), mask is None or is_flat
-    own = {"graphed": graphed, "static_rows": rows * is_static, "follows_rule": follows_rule, "position_ids": positions}
-    return Batch(texts, ids, [prompt_end] * rows, patch.options, identity, digests=digests, **own), unread
+    own = False, graphed, rows * is_static, follows_rule, positions, digests
+    return Batch(texts, ids, [prompt_end] * rows, patch.options, identity, *own), unread
 
 
 def _note_hidden(rows: list[Row], past: int, visible: torch.Tensor | None) -> None:

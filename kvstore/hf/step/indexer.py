@@ -67,8 +67,9 @@ class PagedIndexer:
         return output
 
     @torch.no_grad()
-    def choose(self, plan: Plan, tensors: list[Tensor], sizes: list[int]) -> Tensor:
+    def choose(self, plan: Plan | None, tensors: list[Tensor], sizes: list[int]) -> Tensor:
         """Store the pass's keys, and return int32 [batch, lists, slots, width]. `sizes` are the arguments'."""
+        assert plan is not None
         if "key_mask" in plan.tensors or not plan.batch.follows_rule:
             raise UnsupportedModelError(
                 "a model with an indexer takes neither a 4D mask nor one that hides cached tokens"

@@ -73,7 +73,7 @@ class CacheRunner(Runner):
 
     def check_serves(self, patch: Patch) -> bool:
         """Raise unless the keys mean the same under `patch`. False once the model has another dtype or device."""
-        if self.model() is not patch.model:
+        if id(self.model()) != id(patch.model):
             raise ValueError("this cache was made for another model")
         self.store.pools.check_serves(patch.options)
         return self.store.pools.layout.placement == (patch.model.dtype, patch.model.device)
