@@ -89,7 +89,7 @@ def scheduler_step(suite: Suite) -> None:
 
 
 def token_overhead(suite: Suite) -> None:
-    """A token of SmolLM2-135M in bf16 through `generate` after 16, beside stock's and beside its linear layers alone."""
+    """A token of SmolLM2-135M in bf16 through `generate` after 16, beside stock's and its linear layers alone."""
     stock, ids = load_model(torch.bfloat16), text_ids(16)
     models = {"stock": stock, "patched": patched(stock), "compile=True": patched(stock, compile=True)}
 

@@ -1,4 +1,4 @@
-"""kvstore reuses keys by itself only for the model that would compute them again: every edit, every hook, every salt."""
+"""kvstore reuses keys by itself only for the model that would compute them again: edits, hooks and salts."""
 
 import copy
 import errno
@@ -308,7 +308,7 @@ class Story:
 
     def request(self, side):
         """A salt says what a hook does, and is otherwise anyone's."""
-        prompt = self.rng.choice(self.texts)[: self.rng.randrange(30, 90)] + [self.rng.randrange(3, 6)]
+        prompt = [*self.rng.choice(self.texts)[: self.rng.randrange(30, 90)], self.rng.randrange(3, 6)]
         return prompt, self.rng.choice([None, None, f"gain {self.gains[side]}"])
 
     def generate(self, side):

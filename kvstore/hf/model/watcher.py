@@ -98,7 +98,7 @@ class Watcher:
         modules, weights = [ref() for ref in self._modules], [ref() for ref in self._weights]
         if not (modules and all(each is not None for each in modules + weights)):
             return None
-        attributes, kinds = list(map(vars, modules)), dict[Any, None].fromkeys(map(type, modules))
+        attributes, kinds = list(map(vars, modules)), list[Any](dict.fromkeys(map(type, modules)))
         values = chain.from_iterable(map(dict.values, chain(attributes, compat.tables_of(attributes))))
         return list(map(id, values)), [kind.forward for kind in kinds], list(map(_mark, weights))
 
