@@ -236,6 +236,13 @@ void merge(Call& call, const Kernels& kernels) {
 void linear(Call& call, const Kernels& kernels) {
   constexpr int64_t kMostTokens = 1024;  // far past where a blocked product is faster
   require(kernels.linear != nullptr, "_linear runs on the CPU alone");
+  // A model's [rows, slots, inputs] is taken as it is: two views would cost more than a small layer does.
+  auto& x = std::get<Tensor>(call.values[call.index_of("x")]);
+  const Tensor given = x;
+  if (given.dims == 3) {
+    require(x.size[0] == 1 || x.size[1] == 1 || x.stride[0] == x.size[1] * x.stride[1], "x must be contiguous");
+    x = {x.data, x.dtype, 2, {x.size[0] * x.size[1], x.size[2]}, {x.stride[x.size[1] == 1 ? 0 : 1], x.stride[2]}};
+  }
   LinearParams params;
   params.x = read_view<const uint16_t>(call, "x", Dtype::kBf16, {{"tokens"}, {"inputs"}});
   const auto [tokens, inputs] = params.x.size;
@@ -245,7 +252,9 @@ void linear(Call& call, const Kernels& kernels) {
   require(tokens >= 1 && tokens <= kMostTokens, "x has ", tokens, " tokens, but must have from 1 to ", kMostTokens);
   require(inputs % kGroup == 0 && params.x.stride[1] == 1 && params.weight.stride[1] == 1,
           "the rows of x and weight must be contiguous, and a multiple of ", kGroup, " long");
-  params.out = view_of<uint16_t, 2>(new_tensor(call, Dtype::kBf16, {tokens, outputs}));
+  const Tensor out = given.dims == 3 ? new_tensor(call, Dtype::kBf16, {given.size[0], given.size[1], outputs})
+                                     : new_tensor(call, Dtype::kBf16, {tokens, outputs});
+  params.out = view_of<uint16_t, 2>({out.data, out.dtype, 2, {tokens, outputs}, {outputs, 1}});
   kernels.linear(params);
 }
 

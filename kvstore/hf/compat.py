@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._inductor.config
 import transformers
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -122,6 +123,11 @@ def _visit(prefix: str, module: torch.nn.Module, found: dict[Any, str]) -> None:
             _visit(f"{prefix}{name}.", child, found)
 
 
+def parameters_of(module: Any) -> dict[str, Any]:
+    """Without the microsecond that each of them costs as an attribute."""
+    return module._parameters
+
+
 def own_weights(module: Any) -> Iterator[tuple[str, Any]]:
     """A module's part of the state dict, its rotary frequencies, and the packed weights of torch's own quantization."""
     yield from module._parameters.items()
@@ -166,10 +172,6 @@ def hooks_of(module: Any) -> list[Any]:
     return [hook for table in tables for hook in table.values()] + (
         [attached, *getattr(attached, "hooks", ())] if attached else []
     )
-
-
-def hooks_made() -> int:
-    return torch.utils.hooks.RemovableHandle.next_id
 
 
 def tables_of(attributes: list[dict[str, Any]]) -> Iterator[dict[Any, Any]]:
@@ -277,6 +279,15 @@ def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def compiled_inference() -> Iterator[None]:
-    """Allow a step its graphs, and skip the operators' autograd kernels, which are Python."""
-    with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS), torch._C._AutoDispatchBelowAutograd():
+    """Allow a step its graphs, and skip the operators' autograd kernels and the checks of sizes, which are Python."""
+    limit, unchecked = (
+        torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
+        torch._inductor.config.patch(size_asserts=False),
+    )
+    with limit, unchecked, torch._C._AutoDispatchBelowAutograd():
         yield
+
+
+def guards_outside_modules(guards: list[Any]) -> list[bool]:
+    """Which of Dynamo's guards are not about a module's children, weights, hooks or attributes, but for its config."""
+    return [not guard.orig_guard.source.is_unspecialized_nn_module() or "config" in guard.name for guard in guards]

@@ -31,9 +31,14 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, cache_salt: An
         raise UnsupportedModelError(
             f"cache_implementation={name!r} is not supported: a patched model has its own cache"
         )
-    call = Generation(
-        any(kwargs.get(name) is not None for name in ("cache", "past_key_values")), checked_salt(cache_salt)
+
+    def has(*names: str) -> bool:
+        return any(kwargs.get(name) is not None for name in names)
+
+    calls_back = len(args) > 2 or has(
+        "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate"
     )
+    call = Generation(has("cache", "past_key_values"), checked_salt(cache_salt), calls_back)
 
     def work() -> Any:
         generation.set(call)

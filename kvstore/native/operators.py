@@ -128,7 +128,7 @@ def _merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
 
 @_fake("_linear")
 def _linear(x: Tensor, weight: Tensor, **_: Any) -> Tensor:
-    return x.new_empty((x.shape[0], weight.shape[0]))
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
 @_fake("_anchors")

@@ -57,3 +57,11 @@ def test_a_wrong_argument_is_refused_by_name(wrong):
 
 def test_opcheck():
     torch.library.opcheck(linear, (integers(2, 32), integers(5, 32), integers(5)))
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1, 3), (2, 3)])
+def test_rows_of_slots_need_no_view(shape):
+    x, weight = integers(*shape, 32), integers(5, 32)
+    assert torch.equal(linear(x, weight), linear(x.flatten(0, 1), weight).view(*shape, 5))
+    with pytest.raises(ValueError, match="x must be contiguous"):
+        call(linear, integers(2, 4, 32)[:, :3], weight)

@@ -8,7 +8,6 @@ from transformers.pytorch_utils import Conv1D
 
 from kvstore import _C
 from kvstore.hf import compat
-from kvstore.native.operators import call
 
 Tensor = torch.Tensor
 
@@ -19,6 +18,7 @@ FEWEST_TOKENS = 8
 FEW_TOKENS = {"avx2": 16, "avx512": 64, "avx512_vnni": 64, "avx512_bf16": 64}.get(_C.variant(), 0)
 # Of one float32 product. Larger tiles take more memory; with smaller ones, converting and packing begin to show.
 TILE_TOKENS, TILE_OUTPUTS = 1024, 512
+_FEW = torch.ops.kvstore._linear.default
 _LAYERS = (torch.nn.Linear, Conv1D)
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SWITCH_ATTRIBUTE = "_kvstore_linears"
@@ -37,22 +37,34 @@ class CpuForward:
     def __init__(self, layer: Any, switch: Switch) -> None:
         self.layer, self.switch = layer, switch
         self.inputs = layer.nx if type(layer) is Conv1D else layer.in_features
+        # The kernel reads whole groups of a weight's row at a time, and has no backward pass.
+        self.few_values = (
+            FEW_TOKENS * self.inputs * (type(layer) is not Conv1D and self.inputs % _C.GROUP_CHANNELS == 0)
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer
         x: Any = args[0] if len(args) == 1 and not kwargs else None
         if type(x) is Tensor and x.is_cpu and self.switch.on and type(layer) in _LAYERS:
-            is_few = x.dtype == torch.bfloat16 and 0 < x.numel() <= FEW_TOKENS * self.inputs
-            is_slow = x.dtype in SLOW_DTYPES and x.numel() >= FEWEST_TOKENS * self.inputs
-            if (is_few or is_slow) and _is_ordinary(x):
-                weight, bias = layer.weight, layer.bias
-                if _is_plain(weight, x) and (bias is None or _is_plain(bias, x)) and weight.ndim == 2:
-                    weight = weight.T if type(layer) is Conv1D else weight
-                    if is_few and _suits_kernel(x, weight):
-                        out = call(torch.ops.kvstore._linear.default, x.flatten(0, -2).contiguous(), weight, bias)
-                        return out.view(*x.shape[:-1], -1)
-                    if is_slow:
-                        return _linear(x, weight, bias)
+            dtype, values, weights = x.dtype, x.numel(), compat.parameters_of(layer)
+            is_few = dtype == torch.bfloat16 and 0 < values <= self.few_values and not torch.is_grad_enabled()
+            is_slow = dtype in SLOW_DTYPES and values >= FEWEST_TOKENS * self.inputs
+            weight, bias = weights.get("weight"), weights.get("bias", layer)
+            if (
+                (is_few or is_slow)
+                and _is_ordinary(x)
+                and _is_plain(weight, dtype)
+                and (bias is None or _is_plain(bias, dtype))
+            ):
+                if (
+                    is_few
+                    and x.ndim < 4
+                    and weight.shape[1:] == x.shape[-1:] == (self.inputs,)
+                    and weight.is_contiguous()
+                ):
+                    return _FEW(x.contiguous(), weight, bias)
+                if is_slow and weight.ndim == 2:
+                    return _linear(x, weight.T if type(layer) is Conv1D else weight, bias)
         return type(layer).forward(layer, *args, **kwargs)
 
 
@@ -79,15 +91,8 @@ def _is_ordinary(x: Tensor) -> bool:
     return is_dense and not torch.is_autocast_enabled("cpu") and not compat.transforms_functions()
 
 
-def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
-    """It has no backward pass, and reads whole groups of a row at a time."""
-    inputs = x.shape[-1]
-    fits = inputs == weight.shape[1] and inputs % _C.GROUP_CHANNELS == 0 and weight.stride(1) == 1
-    return fits and not torch.is_grad_enabled()
-
-
-def _is_plain(tensor: Any, x: Any) -> bool:
-    return type(tensor) in _PLAIN and tensor.dtype == x.dtype and tensor.is_cpu and tensor.layout == torch.strided
+def _is_plain(tensor: Any, dtype: torch.dtype) -> bool:
+    return type(tensor) in _PLAIN and tensor.dtype == dtype and tensor.is_cpu and tensor.layout == torch.strided
 
 
 # An operator, so that autograd saves no float32 copy, and a compiled graph does not depend on the number of tiles.

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,7 @@ class Runtime:
         self.watcher = Watcher()
         self.pools: Callable[[], Pools | None] = lambda: None  # a weak reference
         self.kept_pools: Pools | None = None  # between caches, as a graph holds their addresses
-        self.compiled: Callable[..., Any] | None = None
+        self.compiled: dict[Hashable, Callable[..., Any]] = {}  # by the state of the modules
         self.output_type: Any = None  # of a recorded step
         self.refuses_graphs = False
         self._warned: set[str] = set()

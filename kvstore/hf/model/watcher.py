@@ -90,7 +90,7 @@ class Watcher:
         self._built: tuple[Any, structure.Description] = None, {}
         self._latest = Identity("", "", "", "", 0, "")
         self.hook: str | None = None  # names some code of the caller's that the model runs
-        self.hooks_made = 0  # in the whole process, at the latest glance
+        self.shapes = 0  # a hash of how the weights are laid out
         self.changes = self.writes = 0  # that glances have found; and the sum of the weights' own counts
 
     def _glance(self) -> Any:
@@ -104,7 +104,7 @@ class Watcher:
 
     def look(self, model: Any, rope_limit: int | None, whole: bool) -> None:
         """Unless `whole`, only weights that look new are read."""
-        self.hooks_made, seen = compat.hooks_made(), self._glance()
+        seen = self._glance()
         if whole or seen is None or seen != self._seen:
             self.changes, self._seen = self.changes + (seen != self._seen), None
             self._read(model, rope_limit, whole)
@@ -135,6 +135,10 @@ class Watcher:
         self._weights = [weakref.ref(weight) for weight in weights.values() if isinstance(weight, torch.Tensor)]
         self._values = [x for _, module in modules for x in vars(module).values() if isinstance(x, (int, float, str))]
         self._adapter_layers = [module for _, module in modules if compat.is_adapter_layer(module)]
+        tensors = [(name, x) for name, own in weights.items() for x in compat.plain_tensors(own)]
+        self.shapes = hash(
+            tuple((name, x.shape, x.dtype, x.device, x.layout == torch.strided and x.stride()) for name, x in tensors)
+        )
         self.writes = sum(compat.write_count(weight) or 0 for weight in weights.values())
 
     def edits(self, model: Any, since_built: bool) -> list[Any]:

@@ -44,6 +44,7 @@ class Generation:
 
     brings_cache: bool
     salt: str | None
+    calls_back: bool = False  # the caller's code runs between its steps, and may change the model
     snapshot: Snapshot = field(default_factory=Snapshot)  # of its cache
     keeps_cache: bool = False  # the caller has it afterwards
     identity: Identity | None = None  # at the start
@@ -161,8 +162,7 @@ def _own_the_keys(
     """Return the identity of this call's keys. If the cached ones have another, read their tokens again, or raise."""
     runner, count = cache.runner, tokens_of(inputs, prefix).shape[1]
     length = _length_after(patch, runner, inputs, prefix)
-    # Within `generate`, only a new hook is looked for, unless the keys may go to other requests.
-    if call and call.identified and call.key is None and patch.runtime.watcher.hooks_made == compat.hooks_made():
+    if call and call.identified and not call.calls_back:
         return patch.identity(length, looks=False)
     now, changed = patch.identity(length), None if runner.check_serves(patch) else "dtype or device"
     if call:

@@ -40,8 +40,11 @@ def run_graphed(patch: Patch, runner: CacheRunner, forward: Callable[..., Any], 
     runtime, plan = patch.runtime, runner.plan
     assert plan is not None
     if patch.options.compile:
-        runtime.compiled = runtime.compiled or CompiledStep(patch)
-        return runtime.compiled(plan, forward, inputs)
+        # This stands in for Dynamo's guards on the modules, which would take a tenth of a small model's step.
+        identity = plan.batch.identity
+        if (state := (identity.structure, identity.adapters, runtime.watcher.shapes)) not in runtime.compiled:
+            runtime.compiled[state] = CompiledStep(patch)
+        return runtime.compiled[state](plan, forward, inputs)
     tensors = {
         name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and name != "attention_mask"
     }
@@ -88,13 +91,11 @@ def _compiled(**options: Any) -> Callable[..., Any]:
 
 class CompiledStep:
     def __init__(self, patch: Patch) -> None:
-        self._records, self._warn = (
-            patch.options.cuda_graphs and patch.model.device.type == "cuda",
-            patch.runtime.warn_once,
-        )
-        self._whole: Callable[..., Any] | None = _compiled(
-            fullgraph=True, mode="reduce-overhead" if self._records else None
-        )
+        self._records = patch.options.cuda_graphs and patch.model.device.type == "cuda"
+        options: dict[str, Any] = {"triton.cudagraphs": True} if self._records else {}
+        options |= {} if patch.rope_limit else {"guard_filter_fn": compat.guards_outside_modules}
+        self._whole: Callable[..., Any] | None = _compiled(fullgraph=True, options=options or None)
+        self._warn = patch.runtime.warn_once
         self._in_parts = _compiled()
 
     def __call__(self, plan: Plan, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
