@@ -52,6 +52,7 @@ SUITES = {
         engine.scheduler_step,
         engine.token_overhead,
         engine.sampled_batch,
+        engine.prefix_hit,
         model_suites.generate,
         model_suites.model_decode,
         model_suites.model_prefill,

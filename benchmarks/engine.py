@@ -11,7 +11,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvstore
-from benchmarks.model import load_model, patched, text_ids
+from benchmarks.model import LONG_MODEL, load_model, patched, text_ids
 from benchmarks.model_suites import TokenClock
 from benchmarks.suite import Suite
 from kvstore.bench.timing import Case, Timing
@@ -135,3 +135,14 @@ def sampled_batch(suite: Suite) -> None:
     cases = {"kvstore generate_batch": lambda: Case([ours]), "transformers generate_batch": lambda: Case([theirs])}
     own_ms, their_ms = suite.time(cases, rounds=3, cold=False, case_seconds=30).values()
     suite.at_least("throughput over transformers' generate_batch's", their_ms / own_ms, 2)
+
+
+def prefix_hit(suite: Suite) -> None:
+    """The first token of granite-4.0-350m in bf16 through `generate`, before and after 8,000 tokens are cached."""
+    model = kvstore.patch(load_model(torch.bfloat16, LONG_MODEL), prefix_cache=kvstore.PrefixCache(4e9))
+    text = text_ids(8200, LONG_MODEL)
+    model.generate(text[:, -20:], max_new_tokens=1)
+    prompts = [torch.cat([text[:, :8000], question], 1) for question in text[:, 8000:].split(20, 1)]
+    first, *later = (_ms(partial(model.generate, prompt, max_new_tokens=1)) for prompt in prompts)
+    hit = suite.add(Timing.of("a hit, with every weight read", later))
+    suite.at_least("a hit is sooner by", suite.add(Timing.of("the first request", [first])) / hit, 100)

@@ -17,6 +17,7 @@ from kvstore.engine.prefixes.directory import Directory
 from kvstore.hf import PagedCache, Scheduler, generate_batch
 from kvstore.hf.model.state import patch_of
 from kvstore.hf.step import inputs
+from tests.backends.test_process import run_python
 from tests.hf.models import (
     DECODERS,
     IMAGE_TOKEN,
@@ -280,6 +281,21 @@ def test_flush_tells_the_truth(tmp_path):
         for _ in range(2):
             PrefixCache(0, directory=tmp_path).clear()
             assert prefixes.flush() == expected == (prefixes.stats().disk_bytes > 0)
+
+
+def test_what_is_in_memory_at_exit_is_written_and_a_directory_never_takes_the_whole_disk(tmp_path, monkeypatch):
+    source = f"""
+import kvstore
+from tests.hf.models import patched, run, tokens
+run(model := patched("llama", prefix_cache=kvstore.PrefixCache(1e9, directory={str(tmp_path)!r})), tokens(1, 70))
+"""
+    assert run_python(source).returncode == 0
+    used = PrefixCache(0, directory=tmp_path).stats().disk_bytes
+    monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=3 * used))
+    model = patched("llama", prefix_cache=(prefixes := PrefixCache(0, directory=tmp_path)))
+    assert hits(model, build("llama"), prefixes) == 64
+    generate_batch(model, tokens(8, 70, seed=1).tolist(), 2)
+    assert used < prefixes.stats().disk_bytes <= 2 * used
 
 
 def test_the_limit_holds_where_files_get_another_owner_or_locks_are_missing(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """`PrefixCache`: what earlier requests have read, for later ones to start from."""
 
+import atexit
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -52,6 +54,7 @@ class PrefixCache:
         self.directory = None if directory is None else Directory(checked_path("directory", directory), max_disk_bytes)
         self._chain, self._lock = Chain(), threading.RLock()  # never held while waiting for a model or the directory
         self._hit_tokens = self._missed_tokens = 0
+        _LIVING.add(self)
 
     def stats(self) -> PrefixStats:
         disk_bytes = self.directory.used_bytes() if self.directory else 0
@@ -160,6 +163,16 @@ class PrefixCache:
             reason = error.strerror or error
             warnings.warn(f"the prefix cache cannot write to {self.directory.path}: {reason}", stacklevel=1)
             return False
+
+
+_LIVING: "weakref.WeakSet[PrefixCache]" = weakref.WeakSet()
+
+
+@atexit.register
+def _flush_at_exit() -> None:
+    for cache in list(_LIVING):
+        if cache.directory and cache.directory.path.is_dir():  # a temporary one stays deleted
+            cache.flush()
 
 
 def _as_row(text: Text, prefix: Prefix) -> tuple[Text, Row]:

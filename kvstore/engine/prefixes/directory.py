@@ -36,11 +36,14 @@ class Directory:
     """
 
     def __init__(self, path: Path, max_bytes: int | None) -> None:
-        self.path, self.max_bytes = path.absolute(), max_bytes
+        self.path = path.absolute()
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         self._owner = os.geteuid()
         with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=self.path) as probe:
             self._owner = os.fstat(probe.fileno()).st_uid  # some mounts give new files another
+        if max_bytes is None:
+            max_bytes = max(used := self.used_bytes(), (used + shutil.disk_usage(self.path).free) // 2)
+        self.max_bytes = max_bytes
         # What the last writer of this process left, which holds while the folder has that time of modification:
         self._left_at, self._used = 0, 0
         self._oldest: list[tuple[int, int, str]] = []  # a heap of `_files`, whose times may since have moved on
@@ -121,7 +124,7 @@ class Directory:
             if self.path.stat().st_mtime_ns != left_at:
                 for name in filter(_REMAINS.fullmatch, os.listdir(self.path)):
                     shutil.rmtree(self.path / name, ignore_errors=True)
-                self._oldest = [] if self.max_bytes is None else self._files()
+                self._oldest = self._files()
                 self._used = sum(size for _, size, _ in self._oldest)
             yield
             with contextlib.suppress(OSError):  # to the nanosecond, which no other change will match
@@ -140,16 +143,15 @@ class Directory:
                     return False
                 write_file(path, tensors, {_ENTRY: name}, _VERSION, mode=0o600, tidy=False)
                 kept[name] = position
-                if self.max_bytes is not None:
-                    heapq.heappush(self._oldest, (started - position, size := os.lstat(path).st_size, name))
-                    self._used += size
+                heapq.heappush(self._oldest, (started - position, size := os.lstat(path).st_size, name))
+                self._used += size
             return True
         finally:
             self.touch(kept)
 
     def _make_room(self, size_bytes: int, kept: Mapping[str, int]) -> bool:
         spared = []
-        while self.max_bytes is not None and self._used + size_bytes > self.max_bytes and self._oldest:
+        while self._used + size_bytes > self.max_bytes and self._oldest:
             used_at, size, name = entry = heapq.heappop(self._oldest)
             path = Path(self._path_of(name))
             if name in kept:
@@ -161,7 +163,7 @@ class Directory:
                 self._used -= size
         for entry in spared:
             heapq.heappush(self._oldest, entry)
-        return self.max_bytes is None or self._used + size_bytes <= self.max_bytes
+        return self._used + size_bytes <= self.max_bytes
 
     def clear(self) -> None:
         with self.locked():
