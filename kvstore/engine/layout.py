@@ -120,6 +120,7 @@ class Layout:
     layers: dict[int, LayerSpec]
     placement: tuple[torch.dtype, torch.device]  # the model's at the time: the layout is stale once it moves
     rope_limit: int | None = None  # past this length the model rotates *all* its keys differently
+    vocabulary: int = 0  # of the logits, which a config may not state
     states: States = field(default_factory=dict)  # with no rows
     scan_restarts: bool = False  # Mamba 1: a pass over several tokens starts from a zero state
     rotations: dict[int, Rotation | None] = field(default_factory=dict)  # known only under streaming

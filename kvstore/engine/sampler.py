@@ -52,7 +52,7 @@ class Sample:
         options = draw, penalties, width if sampling.temperature else _GREEDY, sampling.seed % 2**64
         self.options = np.array(options, _OPTIONS).tobytes()
         # For each token of the text: how often it is in the answer, and a half if it is in the prompt.
-        self.counts = None if penalties == (1, 0, 0) else dict.fromkeys(prompt, 0.5)
+        self.counts = None if penalties == (1, 0, 0) else {token: 0.5 for token in prompt if token < vocabulary}
         self.is_plain = not (
             sampling.bias or sampling.processors or sampling.criteria or sampling.min_length > len(prompt)
         )
@@ -124,8 +124,8 @@ class Sampler:
                 places += [row * size + token for token in samples[row].counts or ()]
                 values += (samples[row].counts or {}).values()
         for row in known:
-            if counts := samples[row].counts:
-                places.append(row * size + (token := samples[row].tokens[-1]))
+            if (counts := samples[row].counts) and (token := samples[row].tokens[-1]) in counts:
+                places.append(row * size + token)
                 values.append(counts[token])
         return arrays | {"count_places": np.array(places, np.int64), "counts": np.array(values, np.float32)}
 

@@ -7,5 +7,6 @@ from kvstore.hf.cache import PagedCache
 from kvstore.hf.patch import patch, unpatch
 from kvstore.hf.serving.batch import generate_batch
 from kvstore.hf.serving.scheduler import Scheduler
+from kvstore.hf.serving.scoring import score
 
-__all__ = ["PagedCache", "PrefixCache", "Scheduler", "Tokens", "generate_batch", "patch", "unpatch"]
+__all__ = ["PagedCache", "PrefixCache", "Scheduler", "Tokens", "generate_batch", "patch", "score", "unpatch"]

@@ -153,3 +153,25 @@ def test_inductor(name):
 def test_settings_that_need_python_are_refused_by_name(options, name):
     with pytest.raises(ValueError, match=f"compile=True.*{name}"):
         patched("llama", compile=True, **options)
+
+
+class Counting(torch.nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (1 + self.calls % 3)
+
+
+def test_a_compiled_step_follows_attributes_weights_and_modules_that_change_themselves(monkeypatch):
+    use_backend(monkeypatch, "eager")
+    models, prompt = (patched("llama", compile=True), build("llama")), tokens(1, 9)
+    for change in (
+        lambda _: None,
+        lambda own: setattr(own.layers[0].self_attn, "scaling", 1.0),
+        lambda own: setattr(own.norm, "weight", torch.nn.Parameter(-own.norm.weight)),
+        lambda own: setattr(own, "norm", torch.nn.Sequential(own.norm, Counting())),
+    ):
+        for model in models:
+            change(model.model)
+        assert_same_run(*(run(model, prompt) for model in models))

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kvstore
 from kvstore.engine.sampler import Sample, Sampler, Sampling
 from kvstore.hf import PagedCache, Scheduler, generate_batch
-from tests.hf.models import VOCABULARY, assert_close, patched, stock, tokens, twins
+from tests.hf.models import VOCABULARY, assert_close, build, patched, stock, tokens, twins
 from tests.hf.test_scheduler import PROMPTS, STOPS, alone, drain
 
 
@@ -266,3 +266,11 @@ def test_other_threads_add_cancel_and_ask_without_waiting_for_a_step():
     stepper.join()
     assert results == {n: alone(stock("llama"), PROMPTS[n], max_new_tokens=3) for n in (0, 2)}
     assert scheduler.stats().used_bytes == 0
+
+
+def test_a_penalty_goes_by_the_width_of_the_logits_and_not_by_the_config():
+    reference = build("llama")
+    reference.lm_head = torch.nn.Linear(32, 128, bias=False).requires_grad_(False)
+    reference.lm_head.weight[VOCABULARY:] = 0
+    expected = [alone(reference, prompt, max_new_tokens=20, repetition_penalty=2.0) for prompt in PROMPTS]
+    assert generate_batch(kvstore.patch(reference), PROMPTS, 20, repetition_penalty=2.0) == expected

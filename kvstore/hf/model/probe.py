@@ -87,7 +87,7 @@ class RecordingCache(DynamicCache):
         super().__init__(config=config)
         self.seen, self.cross = seen, cross
         self.indexes: dict[int, LayerSpec] = {}
-        self.in_indexer = False
+        self.in_indexer, self.vocabulary = False, 0
         self.choices: list[torch.Tensor] = []  # that the indexers have made
         for layer in self.layers:
             if type(layer) not in _KNOWN_LAYERS:
@@ -178,7 +178,8 @@ def _watch(model: Any, **inputs: Any) -> RecordingCache:
     cache: Any = own
     if model.config.is_encoder_decoder:
         cache = EncoderDecoderCache(cache, RecordingCache(model.config, seen, cross=True))
-    type(model).forward(model, **inputs, cache=cache, use_cache=True)
+    output = type(model).forward(model, **inputs, cache=cache, use_cache=True, return_dict=True)
+    own.vocabulary = output["logits"].shape[-1] if "logits" in output else 0
     if not seen:
         raise UnsupportedModelError("it keeps no keys and values in its cache")
     if any(layer.query is None for layer in seen.values()):
@@ -217,6 +218,7 @@ def _observe_layout(model: Any) -> Layout:
         layout.states = {
             name: torch.empty(0, *x.shape[1:], dtype=x.dtype, device=x.device) for name, x in states.items()
         }
+    layout.vocabulary = cache.vocabulary
     layout.scan_restarts = any(hasattr(module, "use_mambapy") for module in model.modules())
     forwards = [module.forward for module in rotary_modules(model.get_decoder())]
     if rotaries := [forward for forward in forwards if isinstance(forward, ExactRotary)]:

@@ -21,8 +21,8 @@ _CHANGED_BY_CALLS = ("inv_freq", "seq_len_cached", "rope_deltas")  # `Identity` 
 Description = dict[tuple[str, str], str]  # by module and attribute; a module's type is under ""
 
 
-def _is_known(module_name: str | None) -> bool:
-    return any(f"{module_name}.".startswith(f"{package}.") for package in KNOWN)
+def _is_known(module_name: str) -> bool:
+    return module_name.partition(".")[0] in KNOWN or module_name in KNOWN
 
 
 def _origins(code: Any) -> Iterator[str]:
@@ -38,15 +38,18 @@ def _origins(code: Any) -> Iterator[str]:
 
 def foreign_code(modules: list[tuple[str, Any]]) -> str | None:
     """Name the first hook or replaced method that is the caller's."""
+    kinds = set()
     for path, module in modules:
-        kind = type(module)
-        found = {"a hook": compat.hooks_of(module), "a replaced forward": [kind.forward]}
-        for name, value in vars(module).items():
-            if callable(value) and not isinstance(value, type):
-                found[f"a replaced {name}"] = [value]
-        for what, codes in found.items():
-            own = [each.__module__ for each in kind.__mro__] if codes == [kind.forward] else []
-            if not all(_is_known(origin) or origin in own for code in codes for origin in _origins(code)):
+        kind, own = type(module), list[str]()
+        found = [("a hook", hook, own) for hook in compat.hooks_of(module)]
+        if kind not in kinds:
+            kinds.add(kind)
+            found.append(("a replaced forward", kind.forward, [each.__module__ for each in kind.__mro__]))
+        for name in vars(module).keys() - _OF_ANY_MODULE:
+            if callable(value := vars(module)[name]) and not isinstance(value, type):
+                found.append((f"a replaced {name}", value, own if hasattr(kind, name) else [kind.__module__]))
+        for what, code, allowed in found:
+            if not all(_is_known(origin) or origin in allowed for origin in _origins(code)):
                 return f"{what} on {path.rstrip('.') or 'the model'}"
     return None
 
@@ -54,7 +57,7 @@ def foreign_code(modules: list[tuple[str, Any]]) -> str | None:
 def _text(value: Any, summary: Callable[[Any], str]) -> str:
     if isinstance(value, torch.Tensor):
         return summary(value)
-    return re.sub(r" at 0x\w+", "", repr(value))
+    return "None" if value is None else re.sub(r" at 0x\w+", "", repr(value))
 
 
 def describe(modules: list[tuple[str, Any]], summary: Callable[[Any], str]) -> Description:
@@ -66,8 +69,9 @@ def describe(modules: list[tuple[str, Any]], summary: Callable[[Any], str]) -> D
             continue
         path, kind = path.replace(".base_layer.", "."), type(module)
         description[path, ""] = f"{kind.__module__}.{kind.__qualname__}"
-        for name, value in (vars(module) | compat.unsaved_buffers(module)).items():
-            is_private = name in _OF_ANY_MODULE or (name.startswith("_") and _is_known(kind.__module__))
+        attributes = vars(module) | compat.unsaved_buffers(module)
+        for name in sorted(attributes.keys() - _OF_ANY_MODULE):
+            value, is_private = attributes[name], name.startswith("_") and _is_known(kind.__module__)
             if is_private or name.endswith(_CHANGED_BY_CALLS) or (callable(value) and hasattr(kind, name)):
                 continue
             if isinstance(value, _SCALARS):

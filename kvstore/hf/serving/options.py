@@ -77,13 +77,12 @@ def _batched(config: Any, extras: dict[str, Any]) -> dict[str, Any]:
 
 
 def samplings(
-    model: Any, prompt: torch.Tensor, options: dict[str, Any], scores_prompt: bool
+    model: Any, vocabulary: int, prompt: torch.Tensor, options: dict[str, Any], scores_prompt: bool
 ) -> list[tuple[Sampling, BeamOptions | None]]:
     """How to choose the tokens of each sequence that a request asks for."""
     options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
     extras = {name: options.pop(name, None) for name in _NOT_IN_CONFIG}
     config = _config(model, len(prompt), dict(options), 0 if scores_prompt else 1)
-    vocabulary = model.config.get_text_config(decoder=True).vocab_size
     own, top = _own_options(extras, vocabulary), extras["top_logprobs"]
     if config.num_beams > 1 and own:
         raise ValueError("a beam search takes no logit_bias, presence_penalty or frequency_penalty")

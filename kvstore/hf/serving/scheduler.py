@@ -35,10 +35,7 @@ class PackedModel:
         self.given, self.patch, self.cache = model, patch_of(model), PagedCache(model)
         if self.patch.model.config.is_encoder_decoder:
             raise UnsupportedModelError("Scheduler needs a decoder-only model")
-        self.runner, self.vocabulary = (
-            self.cache.runner,
-            self.patch.model.config.get_text_config(decoder=True).vocab_size,
-        )
+        self.runner, self.vocabulary = self.cache.runner, self.patch.layout.vocabulary
         self.runner.packed, self._selects = True, compat.takes_logits_to_keep(self.patch.model)
         self.options, self.prefix_cache, self._identity = (
             self.patch.options,
@@ -80,7 +77,7 @@ class PackedModel:
         elif wanted is not None and self._selects and not ((wanted + 1) % slots).any():
             inputs["logits_to_keep"], keep = 1, keep // slots
         output = run_model(self.runner, lambda: model(**inputs, cache=self.cache, use_cache=True, return_dict=True))
-        return output.logits.flatten(0, 1)[keep].float()
+        return output.logits.flatten(0, 1)[keep].float().contiguous()
 
 
 class Scheduler(Engine):
@@ -124,7 +121,10 @@ class Scheduler(Engine):
         patch, store = patch_of(self._packed.patch.model), self._packed.runner.store
         if (prompt := checked_ids(patch.model, token_ids, "token_ids")).ndim != 1:
             raise ValueError(f"token_ids has shape {list(prompt.shape)}, but it must be one list of ids")
-        chosen, length = samplings(patch.model, prompt, options, scores_from is not None), len(prompt)
+        chosen, length = (
+            samplings(patch.model, self._packed.vocabulary, prompt, options, scores_from is not None),
+            len(prompt),
+        )
         scores_from = length if scores_from is None else checked_int("prompt_logprobs", scores_from, 0, length)
         if patch.rope_limit is not None and chosen[0][0].max_length - 1 > patch.rope_limit:
             raise UnsupportedModelError(

@@ -14,6 +14,7 @@ from kvstore.hf.model.state import Patch
 from kvstore.hf.storage.runner import CacheRunner
 from kvstore.native.graphs import RECORDERS
 
+_STOCK = ("torch", "transformers", "peft")
 _EAGER = "decode steps run eagerly, and not as a graph"
 
 
@@ -93,7 +94,9 @@ class CompiledStep:
     def __init__(self, patch: Patch) -> None:
         self._records = patch.options.cuda_graphs and patch.model.device.type == "cuda"
         options: dict[str, Any] = {"triton.cudagraphs": True} if self._records else {}
-        options |= {} if patch.rope_limit else {"guard_filter_fn": compat.guards_outside_modules}
+        # Dynamic rotary scaling, or a module of the caller's, may change its own attributes between two glances.
+        is_stock = all(type(own).__module__.partition(".")[0] in _STOCK for own in patch.model.modules())
+        options |= {"guard_filter_fn": compat.guards_outside_modules} if is_stock and not patch.rope_limit else {}
         self._whole: Callable[..., Any] | None = _compiled(fullgraph=True, options=options or None)
         self._warn = patch.runtime.warn_once
         self._in_parts = _compiled()
