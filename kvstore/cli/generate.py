@@ -43,6 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     options = cache_options(arguments)
     if arguments.report_recall and arguments.sparse_budget is None:
         raise ValueError("--report-recall needs --sparse-budget")
+    if arguments.report_recall and arguments.compile:
+        raise ValueError("--report-recall and --compile exclude each other")
     if arguments.encoding and arguments.prompt_file is None:
         raise ValueError("--encoding needs --prompt-file")
     if not (arguments.temperature == 0 or arguments.temperature >= _LEAST_TEMPERATURE):

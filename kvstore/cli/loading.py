@@ -95,6 +95,10 @@ def load_model(config: Any, arguments: argparse.Namespace, text_only: bool = Tru
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise ValueError(f"{failure}: {len(missing)} are missing, such as {missing[0]}")
     model.generation_config.cache_implementation = None
+    if arguments.quantize:
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_  # optional
+
+        quantize_(model, Int8WeightOnlyConfig())
     return model.to(device)
 
 

@@ -1,6 +1,7 @@
 """The flags that choose a model and its cache, for every command that runs one."""
 
 import argparse
+import importlib.util
 import math
 import os
 import sys
@@ -36,6 +37,8 @@ def add_model_flags(parser: argparse.ArgumentParser, makes_prompts: bool = True)
         default="auto",
         help="of the weights (default: the model's own)",
     )
+    parser.add_argument("--quantize", choices=["int8"], help="the weights of linear layers, through torchao")
+    parser.add_argument("--compile", action="store_true", help="compile decode steps, which first takes a minute")
 
 
 def add_cache_flags(parser: argparse.ArgumentParser) -> Any:
@@ -48,7 +51,7 @@ def add_cache_flags(parser: argparse.ArgumentParser) -> Any:
         "--exact-tokens",
         type=at_least(0),
         metavar="N",
-        help="latest tokens that are read in 16 bits (default: 128 below 8 bits, else 0)",
+        help="latest tokens that are read unquantized (default: 128 below 8 bits, else 0)",
     )
     reach = cache.add_mutually_exclusive_group()
     reach.add_argument("--sparse-budget", type=_budget, metavar="N", help="keys read per new token, or their share")
@@ -65,7 +68,11 @@ def cache_options(arguments: argparse.Namespace) -> dict[str, Any]:
     budget, mass, window = arguments.sparse_budget, arguments.prefill_mass, arguments.stream_window
     if mass is not None and window is not None:
         raise ValueError("--prefill-mass and --stream-window exclude each other")
-    options: dict[str, Any] = {}
+    if arguments.compile and arguments.offload is not None:
+        raise ValueError("--compile and --offload exclude each other")
+    if arguments.quantize and importlib.util.find_spec("torchao") is None:
+        raise ImportError("--quantize needs torchao: pip install 'kvstore[quantize]'")
+    options: dict[str, Any] = {"compile": True} if arguments.compile else {}
     if str(arguments.kv_dtype).lower() != "auto":
         parse_kv_dtype(arguments.kv_dtype)
         options["kv_dtype"] = arguments.kv_dtype

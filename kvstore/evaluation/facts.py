@@ -55,6 +55,15 @@ class Fact:
         return Question(ids[:lead_start], ids[lead_start:code_start], ids[code_start:])
 
 
+def own_question(turn: ChatTurn, question: str, answer: str) -> Question:
+    """The prompt's last token leads the answer, so that decode steps must fetch all of it."""
+    prompt = f"\n\n{question}" + (turn.tail or "\n")
+    ids = turn.encode(prompt + answer)
+    if not 1 < (start := _shared_tokens(ids, turn.encode(prompt))) < len(ids):
+        raise ValueError(f"the model's tokenizer cannot spell the answer {answer!r}")
+    return Question(ids[: start - 1], ids[start - 1 : start], ids[start:])
+
+
 def _shared_tokens(ids: list[int], start: list[int]) -> int:
     return next((index for index, (a, b) in enumerate(zip(ids, start, strict=False)) if a != b), len(start))
 

@@ -1,7 +1,6 @@
 """One run of a trial through a patched model."""
 
 import copy
-import statistics
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -22,16 +21,23 @@ _SCORED_AT_ONCE = 256
 class Measurement:
     trial: Trial
     logits: list[torch.Tensor]  # runs of [tokens, vocabulary], which predict the continuation from its second token
-    found: list[bool]  # for each question
+    answer_logits: list[torch.Tensor]  # for each question, [tokens of its answer, vocabulary]
     used_bytes: int  # with the document in the cache
     prompt_seconds: float
-    decode_step_seconds: float
+    decode_steps_seconds: list[float]
     prompt_read_share: float
     decode_read_share: float
+    cache: Any = None  # with the document, on request
+
+    @property
+    def found(self) -> list[bool]:
+        """For each question, whether greedy decoding gives its answer: each token is the likeliest in its place."""
+        pairs = zip(self.answer_logits, self.trial.questions, strict=True)
+        return [logits.argmax(dim=1).tolist() == question.code for logits, question in pairs]
 
 
 @torch.no_grad()
-def measure(model: Any, trial: Trial, *, progress: bool = True) -> Measurement:
+def measure(model: Any, trial: Trial, *, progress: bool = True, keeps_cache: bool = False) -> Measurement:
     """Read the document once under the options that `model` is patched with, and do all else on forks of it."""
     _decode(
         model, PagedCache(model).prefill(model, trial.document[:_WARM_UP_TOKENS], progress=False), trial.document[:1]
@@ -46,12 +52,13 @@ def measure(model: Any, trial: Trial, *, progress: bool = True) -> Measurement:
     return Measurement(
         trial,
         logits,
-        found=[_answers(model, copy.deepcopy(cache), trial.document, question) for question in questions],
+        answer_logits=[_answer(model, copy.deepcopy(cache), trial.document, question) for question in questions],
         used_bytes=stats.used_bytes,
         prompt_seconds=prompt_seconds,
-        decode_step_seconds=_step_seconds(model, copy.deepcopy(cache), fed[:_TIMED_STEPS]),
+        decode_steps_seconds=step_seconds(model, cache, trial),
         prompt_read_share=stats.prompt_read_share,
         decode_read_share=fork.stats().read_share,
+        cache=cache if keeps_cache else None,
     )
 
 
@@ -61,20 +68,20 @@ def _decode(model: Any, cache: PagedCache, ids: list[int]) -> torch.Tensor:
     return model(torch.tensor([ids], device=model.device), position_ids=positions[None], cache=cache).logits[0]
 
 
-def _answers(model: Any, cache: PagedCache, document: list[int], question: Question) -> bool:
-    """Whether greedy decoding gives the code: it does if each of its tokens is the likeliest after those before."""
+def _answer(model: Any, cache: PagedCache, document: list[int], question: Question) -> torch.Tensor:
     cache.prefill(model, document + question.prompt, progress=False)
-    logits = _decode(model, cache, question.lead + question.code[:-1])
-    return logits[-len(question.code) :].argmax(dim=1).tolist() == question.code
+    return _decode(model, cache, question.lead + question.code[:-1])[-len(question.code) :].to("cpu", copy=True)
 
 
-def _step_seconds(model: Any, cache: PagedCache, ids: list[int]) -> float:
-    seconds = []
-    for token in ids:
+@torch.no_grad()
+def step_seconds(model: Any, cache: PagedCache, trial: Trial) -> list[float]:
+    """Of decode steps on a fork of `cache`, without the first: it copies a block, and may compile."""
+    fork, seconds = copy.deepcopy(cache), []
+    for token in trial.continuation[: _TIMED_STEPS + 1]:
         start = _now(model)
-        _decode(model, cache, [token])
+        _decode(model, fork, [token])
         seconds.append(_now(model) - start)
-    return statistics.median(seconds)
+    return seconds[1:]
 
 
 def _now(model: Any) -> float:

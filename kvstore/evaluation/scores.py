@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from kvstore.evaluation.measure import Measurement
@@ -12,6 +13,7 @@ class Scores:
     """Plain numbers, ready for JSON."""
 
     kl: float  # nats a token, from the exact distribution
+    answer_kl: float  # the same on the tokens of the answers; 0 without questions
     perplexity: float
     perplexity_rise_percent: float
     top1_agreement: float
@@ -21,6 +23,7 @@ class Scores:
     prompt_seconds: float
     prompt_tokens_per_second: float
     decode_tokens_per_second: float
+    decode_spread: tuple[float, float]  # its quartiles
     prompt_read_share: float
     decode_read_share: float
     found: list[bool]  # in the order of the trial's depths
@@ -37,6 +40,11 @@ class Scores:
         )
 
 
+def _divergence(logits: torch.Tensor, exact_logits: torch.Tensor) -> torch.Tensor:
+    q, p = logits.float().log_softmax(dim=1), exact_logits.float().log_softmax(dim=1)
+    return (p.exp() * (p - q)).where(p > -torch.inf, 0).sum(dim=1)  # some models rule tokens out
+
+
 def compare(ours: Measurement, exact: Measurement) -> Scores:
     """Score `ours`. With `exact` twice, this gives the exact cache's own figures."""
     if ours.trial != exact.trial:
@@ -45,13 +53,16 @@ def compare(ours: Measurement, exact: Measurement) -> Scores:
     runs = []
     for our_logits, exact_logits, ids in zip(ours.logits, exact.logits, targets, strict=True):
         q, p = our_logits.float().log_softmax(dim=1), exact_logits.float().log_softmax(dim=1)
-        divergence = (p.exp() * (p - q)).where(p > -torch.inf, 0).sum(dim=1)  # some models rule tokens out
+        divergence = _divergence(our_logits, exact_logits)
         runs.append(
             torch.stack([divergence, -q.gather(1, ids)[:, 0], -p.gather(1, ids)[:, 0], q.argmax(1) == p.argmax(1)])
         )
     kl, loss, exact_loss, agrees = torch.cat(runs, dim=1).double()
+    answers = [_divergence(*pair) for pair in zip(ours.answer_logits, exact.answer_logits, strict=True)]
+    slow, median, fast = (1 / np.percentile(ours.decode_steps_seconds, [75, 50, 25])).tolist()
     return Scores(
         kl=float(kl.mean()),
+        answer_kl=float(torch.cat(answers).mean()) if answers else 0.0,
         perplexity=float(loss.mean().exp()),
         perplexity_rise_percent=100 * float((loss - exact_loss).mean().expm1()),
         top1_agreement=float(agrees.mean()),
@@ -60,7 +71,8 @@ def compare(ours: Measurement, exact: Measurement) -> Scores:
         used_bytes=ours.used_bytes,
         prompt_seconds=ours.prompt_seconds,
         prompt_tokens_per_second=len(ours.trial.document) / ours.prompt_seconds,
-        decode_tokens_per_second=1 / ours.decode_step_seconds,
+        decode_tokens_per_second=median,
+        decode_spread=(slow, fast),
         prompt_read_share=ours.prompt_read_share,
         decode_read_share=ours.decode_read_share,
         found=ours.found,

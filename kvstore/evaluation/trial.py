@@ -1,5 +1,6 @@
 """A document with facts hidden in it, the text that follows it, and the questions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,9 +38,19 @@ def language_reference() -> str:
 
 
 def make_trial(
-    turn: ChatTurn, text: str, tokens: int, *, facts: int = FACTS, scored_tokens: int = SCORED_TOKENS, seed: int = 0
+    turn: ChatTurn,
+    text: str,
+    tokens: int,
+    *,
+    facts: int = FACTS,
+    scored_tokens: int = SCORED_TOKENS,
+    seed: int = 0,
+    asked: Sequence[Question] = (),
 ) -> Trial:
-    """A trial that takes `tokens` positions, or fewer if `text` ends. A short one has fewer facts and scored tokens."""
+    """A trial that takes `tokens` positions, or fewer if `text` ends. A short one has fewer facts and scored tokens.
+
+    The questions that are `asked` about the text itself follow those about the facts.
+    """
     if not 0 <= facts <= MOST_FACTS:
         raise ValueError(f"facts is {facts}, but it must be from 0 to {MOST_FACTS}")
     ids, head = turn.begin(text[: tokens * _MOST_CHARACTERS_PER_TOKEN]), len(turn.begin(""))
@@ -52,8 +63,10 @@ def make_trial(
     # Every other fact is a distractor, which is never asked for.
     notes, questions = [fact.note(turn) for fact in drawn], [fact.question(turn) for fact in drawn[::2]]
     while True:
-        noted, after = sum(map(len, notes)), max([following, *map(len, questions)])
+        noted, after = sum(map(len, notes)), max([following, *map(len, [*questions, *asked])])
         end = min(tokens - noted - after, len(ids) - following)
+        if not notes and end <= head:
+            raise ValueError(f"a question with its answer has {after} tokens, which leaves no room in {tokens}")
         if end - head >= _TEXT_TOKENS_PER_NOTE_TOKEN * noted:
             break
         del notes[-2:], questions[-1]
@@ -65,7 +78,9 @@ def make_trial(
         document += note
         done = place
     document += ids[done:end]
-    return Trial(document, ids[end : end + following], questions, [start / len(document) for start in starts[::2]])
+    return Trial(
+        document, ids[end : end + following], [*questions, *asked], [start / len(document) for start in starts[::2]]
+    )
 
 
 def _places(tokenizer: Any, ids: list[int], span: range, count: int) -> list[int]:

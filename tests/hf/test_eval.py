@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import transformers
 
 import kvstore
 from kvstore.cli import main
+from kvstore.cli.questions_file import read_questions
+from kvstore.evaluation import advice
 from kvstore.evaluation.chat import ChatTurn
 from kvstore.evaluation.facts import MOST_FACTS, QUESTION, Question, draw_facts
 from kvstore.evaluation.measure import measure
@@ -17,6 +20,7 @@ from kvstore.evaluation.scores import compare
 from kvstore.evaluation.trial import Trial, language_reference, make_trial
 from tests.hf.models import build, patched, pretrained, stock, tokens
 from tests.hf.test_cli import save_model
+from tests.hf.test_compiled_steps import Recorder, use_backend
 from tests.hf.test_pretrained import CHAT_MODEL
 
 TEXT = "".join(f"This is sentence {number}. " for number in range(1000))
@@ -165,6 +169,12 @@ def test_without_a_cache_flag_the_document_is_read_once(evaluate, tmp_path):
         (["--text", "empty.txt"], "empty.txt is empty"),
         (["--text", "missing.txt"], "missing.txt: No such file"),
         (["--encoding", "cp1252"], "needs --text"),
+        (["--compare", "--kv-dtype", "rot4"], "leave out the cache flags"),
+        (["--compare", "--plot", "a.png"], "excludes --compare"),
+        (["--questions", "word.txt"], "needs the --text"),
+        (["--questions", "word.txt", "--text", "short.txt"], "word.txt, line 1"),
+        (["--quantize", "int8"], "kvstore[quantize]"),
+        (["--compile", "--offload", "cpu"], "exclude each other"),
         (["--facts", 65], "at most 64"),
         (["--kv-dtype", "q3"], "q3"),
         (["--prefill-mass", 0], "prefill_mass"),
@@ -177,13 +187,76 @@ def test_without_a_cache_flag_the_document_is_read_once(evaluate, tmp_path):
 )
 def test_a_mistake_gets_one_line_before_the_weights_are_loaded(evaluate, monkeypatch, tmp_path, arguments, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    for name in ("matplotlib", "torchao"):
+        monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", None)
     for name, text in {"short.txt": TEXT[:500], "word.txt": "word", "empty.txt": "\n"}.items():
         (tmp_path / name).write_text(text)
     out, err = evaluate(*arguments, status=1)
     assert (out, err.count("\n")) == ("", 1)
     assert err.startswith("kvstore: error: ") and message in err
+
+
+def test_compare_reads_the_exact_cache_once_and_ends_with_lines_that_run(evaluate, monkeypatch):
+    monkeypatch.setattr(advice, "_FEWEST_KEYS", 200)
+    out, err = evaluate("--compare", "--tokens", 1100)
+    assert err.count("measuring exact") == 1 and err.count("measuring") == 6
+    assert re.search(r"(?m)^--kv-dtype rot4 +\d\.\d+ .* \([\d.]+ to [\d.]+\).* loses$", out)
+    *_, fastest, _, _, smallest, flags = out.splitlines()
+    assert "rot4" not in fastest + smallest + flags
+    for line in (fastest, smallest):
+        assert eval(line.strip(), {"kvstore": kvstore, "model": build("llama")})._kvstore_patch
+
+
+def test_advice_takes_no_loss_and_no_gain_within_the_spread():
+    def scores(kl, answer_kl, facts, used_bytes, *spread):
+        own = {"kl": kl, "answer_kl": answer_kl, "facts_found": facts, "used_bytes": used_bytes}
+        return SimpleNamespace(**own, found=[True] * 40, decode_spread=spread)
+
+    exact, narrow, four, sparse, sparser, both = advice.settings_for(8192)
+    measured = {exact: scores(0, 0, 31, 100, 19, 21), narrow: scores(0.001, 0.002, 30, 53, 20.5, 24)}
+    measured |= {four: scores(0.002, 0.1, 31, 30, 29, 30), sparser: scores(0.002, 0.002, 29, 100, 39, 40)}
+    measured[both] = scores(0.01, 0.002, 31, 55, 49, 50)
+    assert advice.advise(measured) == {"fastest": exact, "smallest": narrow}
+    assert advice.advise(measured | {sparse: scores(0.002, 0.009, 31, 105, 25, 26)})["fastest"] == sparse
+    assert (both.call, both.flags) == (
+        'kvstore.patch(model, kv_dtype="q8_0", sparse=kvstore.Sparse(2048))',
+        "--kv-dtype q8_0 --sparse-budget 2048",
+    )
+
+
+def test_the_users_own_question_is_found_if_generate_gives_its_answer(evaluate, folder, turn, tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT[:700])
+    prompt = make_trial(turn, TEXT[:700], 1500, facts=0).document + turn.encode("\n\nWhich? Model:")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    answer = turn.tokenizer.decode(model.generate(torch.tensor([prompt]), max_new_tokens=2)[0, -2:])
+    lines = [json.dumps({"question": "Which?", "answer": own}) for own in (answer, "wrong")]
+    (questions := tmp_path / "questions.jsonl").write_text("\n".join(lines))
+    record = evaluate("--text", text, "--questions", questions, "--facts", 0, "--kv-dtype", "rot2", "--json")
+    assert record["exact"]["found"] == [True, False]
+    assert record["chosen"]["answer_kl"] > record["exact"]["answer_kl"] == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_questions_file_as_people_save_it(tmp_path, encoding):
+    lines = ['{"question": "Où\u2028?", "answer": 1.50, "id": 3}', "", ' {"answer": "b ", "question": "a"} ', ""]
+    (path := tmp_path / "questions.jsonl").write_text("\r\n".join(lines), encoding, newline="")
+    assert read_questions(str(path), None) == [("Où\u2028?", "1.50"), ("a", "b")]
+    for wrong, message in (('{"question": "a"}', 'under "answer"'), ("[", "not one whole"), ("[1]", "an object")):
+        path.write_text("\n".join([*lines[:3], wrong]), encoding)
+        with pytest.raises(ValueError, match=f"line 4: .*{message}"):
+            read_questions(str(path), None)
+
+
+def test_weights_are_quantized_and_steps_compiled_on_request(evaluate, monkeypatch):
+    backend = use_backend(monkeypatch, Recorder())
+    plain, both = (evaluate("--tokens", 200, "--json", *flags) for flags in ([], ["--quantize", "int8", "--compile"]))
+    assert backend.graphs and "int8" in both["dtype"] and "chosen" not in both
+    assert (
+        plain["exact"]["perplexity"]
+        != both["exact"]["perplexity"]
+        == pytest.approx(plain["exact"]["perplexity"], rel=0.1)
+    )
 
 
 @pytest.mark.slow

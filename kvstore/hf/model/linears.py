@@ -37,10 +37,8 @@ class CpuForward:
     def __init__(self, layer: Any, switch: Switch) -> None:
         self.layer, self.switch = layer, switch
         self.inputs = layer.nx if type(layer) is Conv1D else layer.in_features
-        # The kernel reads whole groups of a weight's row at a time, and has no backward pass.
-        self.few_values = (
-            FEW_TOKENS * self.inputs * (type(layer) is not Conv1D and self.inputs % _C.GROUP_CHANNELS == 0)
-        )
+        is_whole = type(layer) is not Conv1D and self.inputs % _C.GROUP_CHANNELS == 0  # as the kernel reads a row
+        self.few_values = FEW_TOKENS * self.inputs * is_whole
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer
@@ -49,21 +47,12 @@ class CpuForward:
             dtype, values, weights = x.dtype, x.numel(), compat.parameters_of(layer)
             is_few = dtype == torch.bfloat16 and 0 < values <= self.few_values and not torch.is_grad_enabled()
             is_slow = dtype in SLOW_DTYPES and values >= FEWEST_TOKENS * self.inputs
-            weight, bias = weights.get("weight"), weights.get("bias", layer)
-            if (
-                (is_few or is_slow)
-                and _is_ordinary(x)
-                and _is_plain(weight, dtype)
-                and (bias is None or _is_plain(bias, dtype))
-            ):
-                if (
-                    is_few
-                    and x.ndim < 4
-                    and weight.shape[1:] == x.shape[-1:] == (self.inputs,)
-                    and weight.is_contiguous()
-                ):
+            weight, bias = weights.get("weight", layer), weights.get("bias", layer)  # a wrapper may have taken them
+            is_plain = (is_few or is_slow) and _is_plain(weight, dtype) and (bias is None or _is_plain(bias, dtype))
+            if is_plain and weight.ndim == 2 and _is_ordinary(x):
+                if is_few and x.ndim < 4 and weight.shape[1] == x.shape[-1] == self.inputs and weight.stride(1) == 1:
                     return _FEW(x.contiguous(), weight, bias)
-                if is_slow and weight.ndim == 2:
+                if is_slow:
                     return _linear(x, weight.T if type(layer) is Conv1D else weight, bias)
         return type(layer).forward(layer, *args, **kwargs)
 

@@ -1,0 +1,66 @@
+"""Which settings are worth trying on a model, and which of them to use."""
+
+from typing import Any, NamedTuple
+
+from kvstore.evaluation.scores import Scores
+from kvstore.retrieval.settings import Sparse
+
+EXACT = "exact"
+# In nats a token. A 16-bit model's own rounding moves its logits by about a third of these.
+MOST_KL, MOST_ANSWER_KL = 0.003, 0.01
+_FACTS_FOR_ONE_FLIP = 40  # facts that the model barely finds go either way
+_BUDGET_SHARES = (4, 16)
+_FEWEST_KEYS = 1024  # with fewer, a third of the budget is the first and the latest tokens
+
+
+class Setting(NamedTuple):
+    kv_dtype: str | None = None
+    budget: int | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `patch`."""
+        named = {"kv_dtype": self.kv_dtype, "sparse": self.budget and Sparse(self.budget)}
+        return {name: value for name, value in named.items() if value}
+
+    @property
+    def call(self) -> str:
+        parts = [
+            f', kv_dtype="{self.kv_dtype}"' * bool(self.kv_dtype),
+            f", sparse=kvstore.Sparse({self.budget})" * bool(self.budget),
+        ]
+        return f"kvstore.patch(model{''.join(parts)})"
+
+    @property
+    def flags(self) -> str:
+        named = {"--kv-dtype": self.kv_dtype, "--sparse-budget": self.budget}
+        return " ".join(f"{flag} {value}" for flag, value in named.items() if value) or EXACT
+
+
+def settings_for(tokens: int) -> list[Setting]:
+    """The exact one comes first."""
+    budgets = dict.fromkeys(
+        max(tokens // share, _FEWEST_KEYS) for share in _BUDGET_SHARES if tokens >= 4 * _FEWEST_KEYS
+    )
+    sparse = [Setting(None, budget) for budget in budgets] + [Setting("q8_0", budget) for budget in list(budgets)[:1]]
+    return [Setting(), Setting("q8_0"), Setting("rot4"), *sparse]
+
+
+def loses_nothing(own: Scores, exact: Scores) -> bool:
+    keeps_facts = own.facts_found >= exact.facts_found - len(exact.found) // _FACTS_FOR_ONE_FLIP
+    return keeps_facts and own.kl <= MOST_KL and own.answer_kl <= MOST_ANSWER_KL
+
+
+def is_faster(own: Scores, other: Scores) -> bool:
+    """By more than their spread."""
+    return own.decode_spread[0] > other.decode_spread[1]
+
+
+def advise(scores: dict[Setting, Scores]) -> dict[str, Setting]:
+    """The fastest and the smallest that lose nothing. Of those that are as fast, the most exact is the fastest."""
+    good = {setting: own for setting, own in scores.items() if loses_nothing(own, scores[Setting()])}
+    unbeaten = [setting for setting, own in good.items() if not any(is_faster(other, own) for other in good.values())]
+    return {
+        "fastest": min(unbeaten, key=lambda setting: good[setting].kl),
+        "smallest": min(good, key=lambda setting: good[setting].used_bytes),
+    }
