@@ -86,6 +86,14 @@ class Request:
         """How many of its first `tokens` another request can go on from, now or once it has read them."""
         return tokens if tokens >= self.done else self.rows[0].latest_start(tokens)
 
+    def start_over(self) -> None:
+        """Under a changed model it shares nothing, and scores again what it has not reported."""
+        self.text = Text("", self.text.symbols[:0], self.text.block_size)
+        if self.news is not None:
+            self.scores_from -= len(self.news.prompt_logprobs)
+            self.news = Tokens()
+            self.__post_init__()
+
     def is_late(self) -> bool:
         limit = self.sample.sampling.max_seconds
         return limit is not None and time.perf_counter() - (self.admitted or 0) > limit

@@ -101,7 +101,7 @@ class Sampler:
             biases += [
                 (row * self.vocabulary + token, bias)
                 for token, bias in {**own.bias, **banned}.items()
-                if token < self.vocabulary
+                if 0 <= token < self.vocabulary
             ]
             if own.processors or own.criteria:
                 arrays[f"text.{row}"] = np.array(sample.tokens)[None]
@@ -130,10 +130,11 @@ class Sampler:
         return arrays | {"count_places": np.array(places, np.int64), "counts": np.array(values, np.float32)}
 
     def _penalized(self, samples: list[Sample], scores: Tensor, tensors: Mapping[Hashable, Tensor]) -> Tensor:
-        if (counts := self._counted[1]) is None:
-            counts = torch.zeros_like(scores)
-        elif (rows := tensors.get("count_rows")) is not None:
-            counts = counts.index_select(0, rows.clamp(min=0)).mul_(rows[:, None] >= 0)
+        with torch.inference_mode(False):  # a later step may write to them outside it
+            if (counts := self._counted[1]) is None:
+                counts = torch.zeros_like(scores)
+            elif (rows := tensors.get("count_rows")) is not None:
+                counts = counts.index_select(0, rows.clamp(min=0)).mul_(rows[:, None] >= 0)
         counts.view(-1).index_copy_(0, tensors["count_places"], tensors["counts"])
         self._counted = samples, counts
         repetition, presence, frequency = tensors["penalties"]

@@ -12,13 +12,14 @@ from kvstore.engine.admission import Queue, best_lender, first_row
 from kvstore.engine.checkpoints import take_due
 from kvstore.engine.passes import Choices, Pass, next_work, packed
 from kvstore.engine.pools import Store
-from kvstore.engine.prefixes.text import Text
 from kvstore.engine.requests import Model, Request, Work
 from kvstore.engine.rows import Row, release
 from kvstore.engine.sampler import Sampler
 from kvstore.engine.tokens import Tokens
 from kvstore.errors import CacheFullError, checked_bool, checked_int
 from kvstore.interrupts import uninterrupted
+
+_MOST_FAILED = 4096  # requests that may still be cancelled after their error was raised
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Engine:
         self._unpublished: list[Request] = []  # have just read their prompt, or finished
         self._news: list[tuple[int, Tokens, bool]] = []
         self._errors: dict[int, Exception] = {}  # that `step` has yet to raise
-        self._failed: set[int] = set()
+        self._failed: deque[int] = deque(maxlen=_MOST_FAILED)
         self._stats = SchedulerStats()
 
     @property
@@ -83,7 +84,7 @@ class Engine:
     def cancel(self, request: int) -> None:
         """Drop an unfinished or failed request, and free its blocks: now, or at the end of a step that is under way."""
         if request in self._failed:
-            self._failed.discard(request)
+            self._failed.remove(request)
             self._errors.pop(request, None)
         elif found := self._open.pop(request, None):
             self._inbox.append(found)
@@ -143,7 +144,7 @@ class Engine:
                 self._running.pop(request.number, None)
                 self._release(request)
         retired, self._retired = self._retired, []
-        for request in retired:
+        for request in (own for own in retired if own.rows):  # a cancelled one has none
             wanted = keep and len(self._retired) < self._max_running and self._waiting.wanted_tokens(request)
             lender, shared = best_lender(self._model, self._identity, request, self._retired if wanted else ())
             if (keep and request in self._unpublished) or (
@@ -204,7 +205,7 @@ class Engine:
         self._tidy(keep=False)
         self._sampler.forget()
         for request in reversed(list(self._running.values())):
-            request.text = Text("", request.text.symbols[:0], request.text.block_size)
+            request.start_over()
             self._preempt()
 
     @uninterrupted
@@ -221,7 +222,7 @@ class Engine:
         error.args, vars(error)["request"] = (f"request {request.number}: {error}",), request.number
         if request.number in self._open:
             self._errors[request.number] = error
-            self._failed.add(request.number)
+            self._failed.append(request.number)
         self._open.pop(request.number, None)
         self._running.pop(request.number, None)
         self._release(request)
@@ -292,7 +293,7 @@ class Engine:
                 continue
             if not self._has_room([*deferred, (request, lender.can_lend(shared) if lender else 0)]):
                 break
-            if not (may_go_on := self._is_whole or not (lender or self._model.prefix_cache)):
+            if not (may_go_on := self._is_whole or not (lender or request.start or self._model.prefix_cache)):
                 break
             branches = self._waiting.branches(request) if self._store.pools.needs_checkpoints else []
             request.rows = [first_row(self._model, self._identity, request, lender, shared, branches)]

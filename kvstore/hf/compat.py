@@ -123,6 +123,16 @@ def _visit(prefix: str, module: torch.nn.Module, found: dict[Any, str]) -> None:
             _visit(f"{prefix}{name}.", child, found)
 
 
+def children_of(module: Any) -> Iterator[tuple[str, Any]]:
+    """Also those that it has twice."""
+    return module._modules.items()
+
+
+def hooks_made() -> int:
+    """In the whole process."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
 def parameters_of(module: Any) -> dict[str, Any]:
     """Without the microsecond that each of them costs as an attribute."""
     return module._parameters

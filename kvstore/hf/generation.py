@@ -35,10 +35,11 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, cache_salt: An
     def has(*names: str) -> bool:
         return any(kwargs.get(name) is not None for name in names)
 
+    salt = checked_salt(cache_salt, patch.model, args[1] if len(args) > 1 else kwargs.get("generation_config"))
     calls_back = len(args) > 2 or has(
         "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate"
     )
-    call = Generation(has("cache", "past_key_values"), checked_salt(cache_salt), calls_back)
+    call = Generation(has("cache", "past_key_values"), salt, calls_back)
 
     def work() -> Any:
         generation.set(call)

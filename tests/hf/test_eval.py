@@ -201,9 +201,9 @@ def test_compare_reads_the_exact_cache_once_and_ends_with_lines_that_run(evaluat
     monkeypatch.setattr(advice, "_FEWEST_KEYS", 200)
     out, err = evaluate("--compare", "--tokens", 1100)
     assert err.count("measuring exact") == 1 and err.count("measuring") == 6
-    assert re.search(r"(?m)^--kv-dtype rot4 +\d\.\d+ .* \([\d.]+ to [\d.]+\).* loses$", out)
+    assert re.search(r"(?m)^--sparse-budget 200 +\d\.\d+ .* \([\d.]+ to [\d.]+\).* loses$", out), out
     *_, fastest, _, _, smallest, flags = out.splitlines()
-    assert "rot4" not in fastest + smallest + flags
+    assert "sparse" not in fastest + smallest + flags
     for line in (fastest, smallest):
         assert eval(line.strip(), {"kvstore": kvstore, "model": build("llama")})._kvstore_patch
 

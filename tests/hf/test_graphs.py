@@ -1,6 +1,7 @@
 """`cuda_graphs`: decode steps are recorded and replayed, and where that would be wrong they stay eager and say why."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -76,7 +77,13 @@ def move_a_weight(model):
     weight.data = -weight.data
 
 
-@pytest.mark.parametrize("change", [scale_attention, move_a_weight, lambda model: model.set_adapter("default")])
+def edit_config(model):
+    model.config.num_hidden_layers = 1
+
+
+@pytest.mark.parametrize(
+    "change", [scale_attention, edit_config, move_a_weight, lambda model: model.set_adapter("default")]
+)
 def test_a_changed_model_is_recorded_again(recorder, change):
     model, reference = with_second_adapter(patched("llama")), with_second_adapter(build("llama"))
     kept = run(model, tokens(1, 9), max_new_tokens=9)  # its cache keeps the pools, and so the graph
@@ -87,14 +94,18 @@ def test_a_changed_model_is_recorded_again(recorder, change):
     assert recorder.recordings == 2 and not torch.equal(found.logits[-1], kept.logits[-1])
 
 
-def test_a_hook_that_is_added_in_mid_answer_acts_at_once(recorder):
+@pytest.mark.parametrize("by_streamer", [False, True])
+def test_a_hook_that_is_added_in_mid_answer_acts_at_once(recorder, by_streamer):
     def steered(model):
         def steer(ids, scores):
             if ids.shape[1] == 15:
                 model.model.layers[0].register_forward_hook(lambda _, __, hidden: -hidden)
             return scores
 
-        return run(model, tokens(1, 9), max_new_tokens=12, logits_processor=[steer])
+        lengths = iter(range(8, 99))
+        streamer = SimpleNamespace(put=lambda _: steer(torch.empty(1, next(lengths)), None), end=list)
+        own = {"streamer": streamer} if by_streamer else {"logits_processor": [steer]}
+        return run(model, tokens(1, 9), max_new_tokens=12, **own)
 
     with pytest.warns(UserWarning, match=f"{EAGER}.*a hook on model.layers.0") as warned:
         assert_same_run(steered(patched("llama")), steered(build("llama")))
@@ -118,7 +129,8 @@ class Waiting(torch.nn.Module):
 
 
 @pytest.mark.parametrize(("module", "reason"), [(Counting, "other logits"), (Waiting, "waits for the GPU")])
-def test_a_step_that_a_graph_cannot_hold_stays_eager(recorder, module, reason):
+def test_a_step_that_a_graph_cannot_hold_stays_eager(recorder, module, reason, monkeypatch):
+    monkeypatch.setattr(structure, "KNOWN", [*structure.KNOWN, __name__])  # or they would not even be tried
     model = build("lfm2")
     model.model.embedding_norm = torch.nn.Sequential(model.model.embedding_norm, module())
     expected = run(model, tokens(1, 9), max_new_tokens=9)

@@ -274,3 +274,31 @@ def test_a_penalty_goes_by_the_width_of_the_logits_and_not_by_the_config():
     reference.lm_head.weight[VOCABULARY:] = 0
     expected = [alone(reference, prompt, max_new_tokens=20, repetition_penalty=2.0) for prompt in PROMPTS]
     assert generate_batch(kvstore.patch(reference), PROMPTS, 20, repetition_penalty=2.0) == expected
+
+
+def test_a_request_that_is_cancelled_in_its_last_step_holds_up_none_that_share_its_prompt():
+    scheduler, prompt = Scheduler(twins("llama")[1], max_running=1), tokens(70).tolist()
+    scheduler.add(prompt, 1, logits_processor=[lambda _, scores: scheduler.cancel(0) or scores])
+    scheduler.add(prompt, 2)
+    assert drain(scheduler) == [alone(stock("llama"), prompt, max_new_tokens=2)]
+
+
+def test_neither_a_neighbours_stop_token_nor_the_grad_mode_changes_a_request():
+    scheduler, options = Scheduler(twins("llama")[1]), {"repetition_penalty": 1.01, "logit_bias": {96: 50}}
+    scheduler.add(PROMPTS[1], 4, **options)
+    scheduler.add(PROMPTS[3], 4, eos_token_id=-1, min_new_tokens=4)
+    with torch.inference_mode():
+        results = {request: new for request, new, _ in scheduler.step()}
+    assert drain(scheduler, results)[0] == [96] * 4
+
+
+@torch.no_grad()
+def test_a_prompt_is_scored_by_one_model():
+    model, prompt, other = patched("llama"), tokens(100), build("llama", seed=1)
+    (scheduler := Scheduler(model, chunk_tokens=64)).add(prompt, 0, prompt_logprobs=1)
+    assert scheduler.step() == []
+    model.load_state_dict(other.state_dict())
+    ((_, found, _),) = scheduler.step() + scheduler.step()
+    assert_close(
+        torch.tensor(found.prompt_logprobs), other(prompt[None]).logits[0].log_softmax(1)[range(99), prompt[1:]]
+    )

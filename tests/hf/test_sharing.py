@@ -4,11 +4,13 @@ import copy
 import errno
 import os
 import random
+import sys
 import types
 from functools import wraps
 
 import pytest
 import torch
+import transformers
 
 import kvstore
 from kvstore import PrefixCache
@@ -63,6 +65,7 @@ EDITS = {
     "epsilon": ("llama", lambda m: setattr(layer(m).input_layernorm, "variance_epsilon", 1.0)),
     "a router's top_k": ("mixtral", lambda m: setattr(layer(m).mlp.gate, "top_k", 1)),
     "an unsaved buffer": ("gemma2", lambda m: m.get_input_embeddings().embed_scale.data.mul_(0.1)),
+    "a shared module": ("llama", lambda m: setattr(m.model.layers[1], "mlp", layer(m).mlp)),
     "the order of layers": ("llama", lambda m: m.model.layers.insert(0, m.model.layers.pop(1))),
 }
 
@@ -85,14 +88,67 @@ def test_an_edited_model_neither_takes_the_old_keys_nor_gives_its_own(name, on_d
     assert hits(kvstore.patch(build(family), prefix_cache=prefixes), build(family), prefixes) == 64 * on_disk
 
 
-def test_the_tensors_of_a_module_of_the_callers_count():
+def test_a_module_of_the_callers_needs_a_salt_and_its_tensors_count():
     prefixes, model = PrefixCache(ROOMY), build("llama")
     layer(model).mlp = Scaled(layer(model).mlp)
     reference, model = copy.deepcopy(model), kvstore.patch(model, prefix_cache=prefixes)
-    assert [hits(model, reference, prefixes) for _ in range(2)] == [0, 64]
+    with pytest.warns(match=f"{NO_SHARING}.*a module of the caller's as model.layers.0.mlp"):
+        assert [hits(model, reference, prefixes, cache_salt=own) for own in (None, None, "", "")] == [0, 0, 0, 64]
     for each in (model, reference):
         layer(each).mlp._gain[3] = 9
-    assert hits(model, reference, prefixes) == 0
+    assert hits(model, reference, prefixes, cache_salt="") == 0
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "code"),
+    [
+        (lambda model: layer(model).mlp, "forward", lambda _: torch.zeros_like),
+        (lambda model: layer(model).mlp, "forward", lambda model: model.model.layers[1].mlp.forward),
+        (lambda model: type(layer(model).input_layernorm), "_norm", lambda _: lambda _, x: x),
+        (lambda model: sys.modules[type(model).__module__], "apply_rotary_pos_emb", lambda _: lambda q, k, *_: (q, k)),
+    ],
+)
+def test_any_replaced_code_counts_as_a_hook(owner, name, code, monkeypatch):
+    prefixes, reference = PrefixCache(ROOMY), build("gemma2")
+    run(model := kvstore.patch(build("gemma2"), prefix_cache=prefixes), TEXT)
+    for each in (model, reference):
+        monkeypatch.setattr(owner(each), name, code(each))
+    with pytest.warns(match=f"{NO_SHARING}.*a replaced {name}"):
+        assert hits(model, reference, prefixes) == 0
+
+
+def test_a_salt_may_stand_in_a_generation_config():
+    model = patched("llama", prefix_cache=(prefixes := PrefixCache(ROOMY)))
+    for salt, expected in (("a", 0), ("b", 0), ("a", 2 * 69)):
+        config, before = transformers.GenerationConfig(cache_salt=salt, max_new_tokens=1), prefixes.stats().hit_tokens
+        model.generate(TEXT, generation_config=config)
+        generate_batch(model, TEXT.flip(1).tolist(), generation_config=config)
+        assert prefixes.stats().hit_tokens - before == expected
+
+
+@pytest.mark.parametrize("change", ["config", "autocast"])
+def test_a_request_that_ran_through_a_change_leaves_nothing(change):
+    model = kvstore.patch(build("olmo"), prefix_cache=(prefixes := PrefixCache(ROOMY)))
+    (scheduler := Scheduler(model, chunk_tokens=32)).add(TEXT[0], 3)
+    with torch.autocast("cpu", enabled=change == "autocast"):
+        scheduler.step()
+    model.config.clip_qkv = 0.1 if change == "config" else None
+    drain(scheduler)
+    assert prefixes.stats().used_bytes == 0
+
+
+@torch.no_grad()
+def test_keys_around_an_unseen_write_are_neither_saved_nor_scheduled_from(tmp_path):
+    model, reference = patched("llama"), build("llama")
+    before = PagedCache(model).prefill(model, TEXT[:, :60])
+    for each in (model, reference):
+        EDITS["one row through .data"][1](each)
+    after = model(TEXT).cache
+    (scheduler := Scheduler(model)).add(TEXT[0], 1, cache=before)
+    assert drain(scheduler) == [alone(reference, TEXT[0].tolist(), max_new_tokens=1)]
+    assert scheduler.stats().shared_tokens == 0
+    with pytest.raises(ValueError, match=r"\.data"):
+        after.save(tmp_path / "saved")
 
 
 def test_quantized_activations_count(tmp_path):
@@ -138,7 +194,7 @@ def test_under_a_hook_only_a_salt_shares_prefixes(hook, tmp_path):
     assert [hits(model, reference, prefixes, cache_salt=salt) for salt in (None, "two", None)] == [0, 0, 64]
     for each in (model, reference):
         HOOKS[hook](layer(each).mlp, gain)
-    with pytest.warns(UserWarning, match=f"{NO_SHARING}.*model.layers.0.mlp") as warned:
+    with pytest.warns(UserWarning, match=f"{NO_SHARING}.*(model.layers.0.mlp|LlamaMLP)") as warned:
         assert [hits(model, reference, prefixes, cache_salt=own) for own in (None, None, "two", "two")] == [0, 0, 0, 64]
         gain[0] = -3.0
         assert [hits(model, reference, prefixes, cache_salt=own) for own in (None, "three")] == [0, 0]

@@ -71,7 +71,13 @@ class Patch:
         with self.runtime.lock:
             if looks:
                 self.runtime.watcher.look(self.model, self.rope_limit, whole)
-            return self.runtime.watcher.identity(self.model, self.rope_limit, length)
+            identity = self.runtime.watcher.identity(self.model, self.rope_limit, length)
+        return identity._replace(structure=f"{identity.structure} {cast}") if (cast := self.autocast) else identity
+
+    @property
+    def autocast(self) -> torch.dtype | bool:
+        device = self.layout.placement[1].type
+        return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
     def may_share(self, identity: Identity, salt: str | None, on_attend: object = None) -> bool:
         """Whether the latest `identity` says all that decides the keys. A salt stands for what a hook hides."""
@@ -87,10 +93,10 @@ class Patch:
         ) or identity.weights.endswith(OFFLOADED):
             return None
         # A directory's files are named by this text, which for a stock model without a salt must never change.
-        model, device, options = self.model, self.model.device.type, self.options
+        model, options = self.model, self.options
         own = ", ".join(f"{name}={value!r}" for name, value in zip(identity._fields[:5], identity, strict=False))
         kinds = [(kind.keys, kind.cache.formats, kind.cache.exact_tokens) for kind in pools.kinds]
-        modes = model.training, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        modes = model.training, self.autocast
         rest = (
             type(model).__name__,
             settings.fingerprint(model.config),
@@ -121,7 +127,10 @@ def patch_of(model: Any) -> Patch:
     return found
 
 
-def checked_salt(salt: Any) -> str | None:
+def checked_salt(salt: Any, model: Any, config: Any) -> str | None:
+    """Like any option of `generate`, it may also stand in the call's `config` or in the model's."""
+    for source in (config, model.generation_config):
+        salt = getattr(source, "cache_salt", None) if salt is None else salt
     if not isinstance(salt, str | None):
         raise TypeError(f"cache_salt is {salt!r}, but it must be a string or None")
     return salt

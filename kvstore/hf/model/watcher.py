@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import json
 import weakref
+from collections.abc import Mapping
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -85,6 +86,7 @@ class Watcher:
     def __init__(self) -> None:
         self._modules: list[weakref.ref[Any]] = []
         self._weights: list[weakref.ref[Any]] = []
+        self._namespaces: list[Mapping[str, Any]] = []  # of their classes, files and configs
         self._seen: Any = None  # at the latest glance
         self._values: list[Any] = []  # of attributes, so that no other gets their ids
         self._known: dict[str, tuple[Any, str]] = {}  # by name: a weight's mark and its summary
@@ -93,6 +95,8 @@ class Watcher:
         self._built: tuple[Any, structure.Description] = None, {}
         self._latest = Identity("", "", "", "", 0, "")
         self.hook: str | None = None  # names some code of the caller's that the model runs
+        self.doubted: set[str] = set()  # weights that were written unseen, and so may label other weights' keys
+        self.hooks_made = 0  # at the latest look
         self.shapes = 0  # a hash of how the weights are laid out
         self.changes = self.writes = 0  # that glances have found; and the sum of the weights' own counts
 
@@ -101,17 +105,19 @@ class Watcher:
         modules, weights = [ref() for ref in self._modules], [ref() for ref in self._weights]
         if not (modules and all(each is not None for each in modules + weights)):
             return None
-        attributes, kinds = list(map(vars, modules)), list[Any](dict.fromkeys(map(type, modules)))
+        attributes = list(map(vars, modules))
         values = chain.from_iterable(map(dict.values, chain(attributes, compat.tables_of(attributes))))
-        return list(map(id, values)), [kind.forward for kind in kinds], list(map(_mark, weights))
+        elsewhere = chain.from_iterable(own.values() for own in self._namespaces)
+        return list(map(id, chain(values, elsewhere, map(type, modules)))), list(map(_mark, weights))
 
     def look(self, model: Any, rope_limit: int | None, whole: bool) -> None:
         """Unless `whole`, only weights that look new are read."""
-        seen = self._glance()
+        seen, before, self.hooks_made = self._glance(), self._latest.weights, compat.hooks_made()
         if whole or seen is None or seen != self._seen:
-            self.changes, self._seen = self.changes + (seen != self._seen), None
+            is_alike, self._seen = seen == self._seen, None
             self._read(model, rope_limit, whole)
-            self._seen = self._glance()
+            self.changes, self._seen = self.changes + (not is_alike), self._glance()
+            self.doubted = (self.doubted | {before} if is_alike else self.doubted) - {self._latest.weights}
 
     def _read(self, model: Any, rope_limit: int | None, whole: bool) -> None:
         modules, known = compat.named_modules(model), {}
@@ -132,11 +138,14 @@ class Watcher:
             structure.foreign_code(modules),
             structure.describe(modules, partial(_summary, "")),
         )
-        described = _digest([repr((self._description, self.hook))])
+        described = _digest([repr((self._description, self.hook, settings.fingerprint(model.config)))])
         self._known, self._latest = known, Identity(str(model.dtype), "", digests[0], digests[1], 0, described)
         self._modules = [weakref.ref(module) for _, module in modules]
         self._weights = [weakref.ref(weight) for weight in weights.values() if isinstance(weight, torch.Tensor)]
-        self._values = [x for _, module in modules for x in vars(module).values() if isinstance(x, (int, float, str))]
+        configs = {id(own): vars(own) for _, module in modules if hasattr(own := vars(module).get("config"), "to_dict")}
+        self._namespaces = [*structure.namespaces({type(module) for _, module in modules}).values(), *configs.values()]
+        tables = [*(vars(module) for _, module in modules), *configs.values()]
+        self._values = [x for table in tables for x in table.values() if isinstance(x, (int, float, str))]
         self._adapter_layers = [module for _, module in modules if compat.is_adapter_layer(module)]
         tensors = [(name, x) for name, own in weights.items() for x in compat.plain_tensors(own)]
         self.shapes = hash(

@@ -49,11 +49,11 @@ def _described(pools: Pools, identity: Identity) -> dict[str, Any]:
 def save(patch: Patch | None, runner: CacheRunner, path: FilePath) -> None:
     """Write the rows, with the identity that their keys were computed under."""
     pools, rows = runner.store.pools, runner.read_ids()
-    now = patch.identity() if patch else None
+    now = patch.identity(whole=True) if patch else None
     identity = next((row.identity for row in rows if row.identity and row.length), now)
     if (model := runner.model()) is None or identity is None:
         raise ValueError("the model that this cache belongs to no longer exists, or is no longer patched")
-    if patch and now and now.weights == identity.weights != patch.identity(whole=True).weights:
+    if patch and identity.weights in patch.runtime.watcher.doubted:
         raise ValueError("a weight was written through `.data`, and maybe after these keys were computed")
     tensors: dict[str, torch.Tensor] = {}
     for number, row in enumerate(rows):

@@ -134,10 +134,11 @@ class Scheduler(Engine):
         for own in store.caches:
             if own.window is None and length > (own.sequences.max_blocks or length) * own.block_size:
                 raise CacheFullError(f"the prompt has {length} tokens, but max_tokens is {own.max_tokens}")
+        salt = checked_salt(salt, patch.model, options.get("generation_config"))
         most, prompt_end, sparse = max(scores_from - 1, 0), prompt_end or length, patch.options.sparse
         start = None if cache is None else _start_from(cache, patch, store.pools, prompt, most)
         # A cache's keys may be taken on trust, or be a sparse answer's, so equal ids do not make them equal.
-        key = repr((checked_salt(salt), [table.blocks for table in start.tables] if start and start.length else None))
+        key = repr((salt, [table.blocks for table in start.tables] if start and start.length else None))
         shareable = prompt[: min(most, reusable_tokens(sparse, prompt_end))].numpy().copy()
         text, requests = Text(key, shareable, cut_at(sparse, 0, store.caches[0].block_size)), []
         for sampling, beams in chosen:

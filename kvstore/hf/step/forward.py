@@ -162,7 +162,7 @@ def _own_the_keys(
     """Return the identity of this call's keys. If the cached ones have another, read their tokens again, or raise."""
     runner, count = cache.runner, tokens_of(inputs, prefix).shape[1]
     length = _length_after(patch, runner, inputs, prefix)
-    if call and call.identified and not call.calls_back:
+    if call and call.identified and not call.calls_back and patch.runtime.watcher.hooks_made == compat.hooks_made():
         return patch.identity(length, looks=False)
     now, changed = patch.identity(length), None if runner.check_serves(patch) else "dtype or device"
     if call:

@@ -11,17 +11,21 @@ from kvstore.engine.plan import Plan
 from kvstore.errors import UnsupportedModelError
 from kvstore.hf import compat
 from kvstore.hf.model.state import Patch
+from kvstore.hf.model.structure import OWN_MODULE
 from kvstore.hf.storage.runner import CacheRunner
 from kvstore.native.graphs import RECORDERS
 
 _STOCK = ("torch", "transformers", "peft")
+_MOST_STATES = 16  # of the modules, such as adapters in turn, that keep their compiled steps
 _EAGER = "decode steps run eagerly, and not as a graph"
 
 
 def has_graphs(patch: Patch, identity: Identity) -> bool:
     """Whether decode steps are to be compiled or recorded. If they cannot be, one warning says why."""
     options, model, reason = patch.options, patch.model, patch.runtime.watcher.hook
-    if not options.compile:
+    if options.compile:
+        reason = None if reason and reason.startswith(OWN_MODULE) else reason  # Dynamo guards on what that reads
+    else:
         if not options.cuda_graphs or patch.runtime.refuses_graphs or model.device.type not in RECORDERS:
             return False
         obstacles = {
@@ -44,7 +48,7 @@ def run_graphed(patch: Patch, runner: CacheRunner, forward: Callable[..., Any], 
         # This stands in for Dynamo's guards on the modules, which would take a tenth of a small model's step.
         identity = plan.batch.identity
         if (state := (identity.structure, identity.adapters, runtime.watcher.shapes)) not in runtime.compiled:
-            runtime.compiled[state] = CompiledStep(patch)
+            runtime.compiled = dict([*runtime.compiled.items(), (state, CompiledStep(patch))][-_MOST_STATES:])
         return runtime.compiled[state](plan, forward, inputs)
     tensors = {
         name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and name != "attention_mask"
@@ -60,9 +64,13 @@ def run_graphed(patch: Patch, runner: CacheRunner, forward: Callable[..., Any], 
         runtime.output_type = type(output)
         return {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
 
-    device = patch.model.device.type
-    modes = torch.is_inference_mode_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    setting = plan.batch.identity, runtime.watcher.changes, plan.options.sparse, modes, *others.items()
+    setting = (
+        plan.batch.identity,
+        runtime.watcher.changes,
+        plan.options.sparse,
+        torch.is_inference_mode_enabled(),
+        *others.items(),
+    )
     read = plan.step_tensors + [part.pool.storage[0].k_pool for part in plan.pools.parts]
     written = [*runner.get_states().values(), *(cache.retrieval.counts for cache in plan.caches if cache.retrieval)]
     written += [layer.cumulative_length_linear for layer in runner.recurrent]
