@@ -29,7 +29,9 @@ def next_work(model: Model, running: Iterable[Request], chunk_tokens: int, short
             work.append((request, 1))
         else:
             reading.append(request)
-    for request in sorted(reading, key=lambda own: own.unread * shortest_first):
+    by_length = sorted(reading, key=lambda own: own.unread)
+    quick = [own for own in by_length[:1] if 2 * own.unread <= chunk_tokens]  # leaves the oldest half of its turn
+    for request in by_length if shortest_first else dict.fromkeys(quick + reading):
         row, done = request.rows[0], request.done
         if done >= request.prompt_length:
             request.rows += [row.fork() for _ in request.texts[len(request.rows) :]]

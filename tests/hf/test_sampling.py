@@ -230,18 +230,19 @@ def test_decodes_short_chunks_and_prompts_are_attended_apart(monkeypatch):
     assert steps == [[1, 1], [20, 30], [300]] * 2
 
 
-def test_a_short_request_starts_at_once_behind_a_long_one_which_does_not_starve():
+@pytest.mark.parametrize(("length", "steps"), [(16, 1), (32, 2)])
+def test_a_short_request_starts_at_once_behind_a_long_one_which_does_not_starve(length, steps):
     scheduler, waits = Scheduler(twins("llama")[1], chunk_tokens=32), []
     scheduler.add(tokens(640), 1)
     while True:
-        short, finished = scheduler.add(tokens(32, seed=len(waits) + 1), 1), []
+        short, finished = scheduler.add(tokens(length, seed=len(waits) + 1), 1), []
         waits.append(0)
         while short not in finished:
             finished += [request for request, _, _ in scheduler.step()]
             waits[-1] += 1
         if 0 in finished:
             break
-    assert max(waits[:-1]) == 2 and sum(waits) <= 2 * 20 + 2
+    assert max(waits[:-2]) == steps and sum(waits) <= 2 * 20 + 2
 
 
 def test_other_threads_add_cancel_and_ask_without_waiting_for_a_step():
