@@ -1,70 +1,119 @@
-"""`kvstore serve`: transformers' server, whose model is patched and has a prefix cache."""
+"""`kvstore serve`: loading the model, sizing its cache, and the life of the process."""
 
 import argparse
+import contextlib
+import logging
 import os
 import signal
 import socket
-import sys
 import threading
-from functools import partial
 from typing import Any
 
-from kvstore.cli.loading import checked_device, load_config, load_model, load_tokenizer
-from kvstore.engine.prefixes.cache import PrefixCache
-from kvstore.hf import compat
-from kvstore.hf.model.state import patch_of
-from kvstore.hf.patch import patch
+import torch
+import transformers
+
+from kvstore.bench.machine import available_bytes
+from kvstore.cli.loading import load_config, load_model, load_tokenizer, position_limit
+from kvstore.hf import PagedCache, PrefixCache, patch
+from kvstore.server.access import AccessRules
+from kvstore.server.app import ApiServer
+from kvstore.server.errors import log
+from kvstore.server.service import ServedModel
+from kvstore.server.worker import ModelWorker
+
+_BLOCK_TOKENS = 32
+_MOST_TOKENS = 2**24  # for a default: the block tables of more would cost more than a small model
 
 
-def serve(arguments: argparse.Namespace, options: dict[str, Any], listener: socket.socket) -> None:
+def _load_processor(name: str, config: Any, tokenizer: Any) -> Any:
+    """None unless the model takes images and its libraries are installed. Gives `tokenizer` its chat template."""
+    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return None
+    with contextlib.suppress(OSError):
+        template = transformers.ProcessorMixin.get_processor_dict(name)[0].get("chat_template")
+        # A processor adds the first token that its template leaves out.
+        if isinstance(template, str) and tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]:
+            template = (
+                "{{ bos_token }}" * ("bos_token" not in template and tokenizer.bos_token not in template) + template
+            )
+        tokenizer.chat_template = template or tokenizer.chat_template
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    except (ImportError, OSError, ValueError, TypeError) as error:
+        log.warning("serving text alone: %s", " ".join(str(error).split())[:200])
+        return None
+    processor.chat_template = tokenizer.chat_template
+    return processor if hasattr(processor, "image_processor") else None
+
+
+def default_max_tokens(model: Any, options: dict[str, Any], host_bytes: int, prefix_bytes: int) -> int | None:
+    """What fits beside the weights and the prefixes. `host_bytes` were free before the weights were loaded."""
+    offload = options.get("offload")
+    if offload not in (None, "cpu"):
+        return None  # a cap would claim all its room on the disk at once
+    if model.device.type == "cpu":
+        free = host_bytes - model.get_memory_footprint()
+    else:
+        free = host_bytes if offload else torch.cuda.mem_get_info(model.device)[0]
+    patch(model, **options | {"block_size": _BLOCK_TOKENS, "exact_tokens": 0})
+    block_bytes = PagedCache(model).prefill(model, [0]).stats().used_bytes
+    # A quarter is left for activations, and the prefixes count for at most half.
+    blocks = int(max(0.75 * free - prefix_bytes, 0.25 * free)) // block_bytes
+    if blocks < 1:
+        raise MemoryError("the weights leave no memory for a cache: give --max-tokens to try anyway")
+    return min(blocks * _BLOCK_TOKENS, _MOST_TOKENS)
+
+
+def serve(arguments: argparse.Namespace, options: dict[str, Any], rules: AccessRules, listener: socket.socket) -> None:
     """Answer requests until Ctrl-C or SIGTERM. `options` are `patch`'s."""
     directory = arguments.prefix_cache_dir
     prefixes = PrefixCache(arguments.max_bytes, directory=directory, max_disk_bytes=arguments.max_disk_bytes)
     if directory is not None and not os.access(directory, os.W_OK | os.X_OK):
         raise ValueError(f"--prefix-cache-dir is {directory!r}, but it must be a folder that can be written")
-    run_server = compat.server_around(partial(_load, arguments, options, prefixes))
-    # A mistake that is found here gets one line. In the model's process it would also get a traceback.
-    load_config(arguments), load_tokenizer(arguments), checked_device(arguments.device)
+    config, tokenizer = load_config(arguments), load_tokenizer(arguments)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"the tokenizer of {arguments.model} cannot decode a stream: it needs a tokenizer.json")
+    logging.basicConfig(format="kvstore: %(message)s")
+    log.setLevel(logging.INFO)
+    host_bytes = available_bytes() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    processor, model = (
+        _load_processor(arguments.model, config, tokenizer),
+        load_model(config, arguments, text_only=False),
+    )
+    max_tokens = arguments.max_tokens or default_max_tokens(model, options, host_bytes, arguments.max_bytes)
+    patch(model, **options, max_tokens=max_tokens, prefix_cache=prefixes)
+    positions = None if arguments.stream_window else position_limit(config)
+    served, answered = ServedModel(arguments.model, model, tokenizer, processor, positions), threading.Event()
+    server = ApiServer(served, ModelWorker(model), rules, answered.set)
+    received: list[int] = []
+
+    def stop(number: int, _frame: Any) -> None:
+        received.append(number)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+        server.stop()
+
+    signal.signal(signal.SIGTERM, stop), signal.signal(signal.SIGINT, stop)
+    (saver := threading.Thread(target=_keep_saved, args=(prefixes, answered, received), daemon=True)).start()
     host, port = listener.getsockname()[:2]
-    print(f"kvstore: loading the model for http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # an orderly exit waits for the model's process
-    try:
-        run_server(arguments.model, listener)
-    except RuntimeError as error:  # that process has failed
-        raise ValueError(str(error)) from error
+    room = f", with a cache of {max_tokens:,} tokens" if max_tokens else ""
+    log.info("serving http://%s:%d/v1%s", f"[{host}]" if ":" in host else host, port, room)
+    server.run(listener)
+    if not received:
+        raise OSError("the HTTP server has stopped")
+    answered.set()
+    saver.join()
+    prefixes.flush()
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt
 
 
-def _load(arguments: argparse.Namespace, options: dict[str, Any], prefixes: PrefixCache, *_: Any, **__: Any) -> Any:
-    """Runs in the model's process, and gets the server's own arguments too."""
-    model = patch(load_model(load_config(arguments), arguments, text_only=False), **options, prefix_cache=prefixes)
-    patch_of(model).identity(0)  # reads every weight, which the first request would wait for
-    generate, answered = model.generate, threading.Event()
-
-    def generate_and_tell(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return generate(*args, **kwargs)
-        finally:
-            answered.set()
-
-    def stop(*_: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        prefixes.flush()
-        os._exit(0)
-
-    model.generate = generate_and_tell
-    threading.Thread(target=_keep_saved, args=(prefixes, answered), daemon=True).start()
-    signal.signal(signal.SIGTERM, stop)
-    return model
-
-
-def _keep_saved(prefixes: PrefixCache, answered: threading.Event) -> None:
-    """Write prefixes out after each answer: the server allows its model's process only seconds to stop."""
-    while answered.wait():
+def _keep_saved(prefixes: PrefixCache, answered: threading.Event, signals: list[int]) -> None:
+    """Write prefixes out after each answer, so that a crash loses few and stopping is quick."""
+    while answered.wait() and not signals:
         answered.clear()
         prefixes.flush()
         stats = prefixes.stats()
-        print(
-            f"kvstore: prompt tokens so far: {stats.hit_tokens} reused, {stats.missed_tokens} read;"
-            f" {stats.used_bytes:,} bytes in memory, {stats.disk_bytes:,} on disk",
-            file=sys.stderr,
+        log.info(
+            f"prompt tokens so far: {stats.hit_tokens} reused, {stats.missed_tokens} read;"
+            f" {stats.used_bytes:,} bytes in memory, {stats.disk_bytes:,} on disk"
         )
