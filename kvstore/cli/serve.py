@@ -55,7 +55,7 @@ def _listener(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _access_rules(arguments: argparse.Namespace) -> "AccessRules":
+def access_rules(arguments: argparse.Namespace) -> "AccessRules":
     from ..server.access import AccessRules, is_loopback  # these need the extra
 
     key = arguments.api_key
@@ -71,7 +71,7 @@ def _access_rules(arguments: argparse.Namespace) -> "AccessRules":
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, rules = cache_options(arguments), _access_rules(arguments)
+    options, rules = cache_options(arguments), access_rules(arguments)
     if arguments.prefix_cache_dir is None:
         if arguments.max_disk_bytes is not None:
             raise ValueError("--prefix-cache-disk-gb needs --prefix-cache-dir")

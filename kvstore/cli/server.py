@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -55,7 +56,8 @@ def default_max_tokens(model: Any, options: dict[str, Any], host_bytes: int, pre
         free = host_bytes - model.get_memory_footprint()
     else:
         free = host_bytes if offload else torch.cuda.mem_get_info(model.device)[0]
-    patch(model, **options | {"block_size": _BLOCK_TOKENS, "exact_tokens": 0})
+    one_block: dict[str, Any] = {"block_size": _BLOCK_TOKENS, "exact_tokens": 0}
+    patch(model, **options | one_block)
     block_bytes = PagedCache(model).prefill(model, [0]).stats().used_bytes
     # A quarter is left for activations, and the prefixes count for at most half.
     blocks = int(max(0.75 * free - prefix_bytes, 0.25 * free)) // block_bytes
@@ -64,56 +66,66 @@ def default_max_tokens(model: Any, options: dict[str, Any], host_bytes: int, pre
     return min(blocks * _BLOCK_TOKENS, _MOST_TOKENS)
 
 
+def load_server(
+    arguments: argparse.Namespace, options: dict[str, Any], rules: AccessRules, prefixes: PrefixCache
+) -> ApiServer:
+    """`options` are `patch`'s."""
+    config, tokenizer = load_config(arguments), load_tokenizer(arguments)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"the tokenizer of {arguments.model} cannot decode a stream: it needs a tokenizer.json")
+    host_bytes = available_bytes() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    processor = _load_processor(arguments.model, config, tokenizer)
+    model = load_model(config, arguments, text_only=False)
+    max_tokens = arguments.max_tokens or default_max_tokens(model, options, host_bytes, arguments.max_bytes)
+    patch(model, **options, max_tokens=max_tokens, prefix_cache=prefixes)
+    positions = None if arguments.stream_window else position_limit(config)
+    server = ApiServer(ServedModel(arguments.model, model, tokenizer, processor, positions), ModelWorker(model), rules)
+    if max_tokens:
+        log.info("the cache holds %s tokens", f"{max_tokens:,}")
+    return server
+
+
 def serve(arguments: argparse.Namespace, options: dict[str, Any], rules: AccessRules, listener: socket.socket) -> None:
-    """Answer requests until Ctrl-C or SIGTERM. `options` are `patch`'s."""
+    """Answer requests until Ctrl-C or SIGTERM."""
     directory = arguments.prefix_cache_dir
     prefixes = PrefixCache(arguments.max_bytes, directory=directory, max_disk_bytes=arguments.max_disk_bytes)
     if directory is not None and not os.access(directory, os.W_OK | os.X_OK):
         raise ValueError(f"--prefix-cache-dir is {directory!r}, but it must be a folder that can be written")
-    config, tokenizer = load_config(arguments), load_tokenizer(arguments)
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError(f"the tokenizer of {arguments.model} cannot decode a stream: it needs a tokenizer.json")
     logging.basicConfig(format="kvstore: %(message)s")
     log.setLevel(logging.INFO)
-    host_bytes = available_bytes() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    processor, model = (
-        _load_processor(arguments.model, config, tokenizer),
-        load_model(config, arguments, text_only=False),
-    )
-    max_tokens = arguments.max_tokens or default_max_tokens(model, options, host_bytes, arguments.max_bytes)
-    patch(model, **options, max_tokens=max_tokens, prefix_cache=prefixes)
-    positions = None if arguments.stream_window else position_limit(config)
-    served, answered = ServedModel(arguments.model, model, tokenizer, processor, positions), threading.Event()
-    server = ApiServer(served, ModelWorker(model), rules, answered.set)
-    received: list[int] = []
+    server, signals = load_server(arguments, options, rules, prefixes), list[int]()
+    gc.collect()
+    gc.freeze()  # or each full collection would walk all of transformers between two tokens
 
     def stop(number: int, _frame: Any) -> None:
-        received.append(number)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+        if signals and number == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        signals.append(number)
         server.stop()
 
     signal.signal(signal.SIGTERM, stop), signal.signal(signal.SIGINT, stop)
-    (saver := threading.Thread(target=_keep_saved, args=(prefixes, answered, received), daemon=True)).start()
+    (saver := threading.Thread(target=_keep_saved, args=(prefixes, server, signals), daemon=True)).start()
     host, port = listener.getsockname()[:2]
-    room = f", with a cache of {max_tokens:,} tokens" if max_tokens else ""
-    log.info("serving http://%s:%d/v1%s", f"[{host}]" if ":" in host else host, port, room)
+    log.info("serving http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
     server.run(listener)
-    if not received:
+    if not signals:
         raise OSError("the HTTP server has stopped")
-    answered.set()
+    server.answered.set()
     saver.join()
     prefixes.flush()
-    if signal.SIGINT in received:
+    if signal.SIGINT in signals:
         raise KeyboardInterrupt
 
 
-def _keep_saved(prefixes: PrefixCache, answered: threading.Event, signals: list[int]) -> None:
+def _keep_saved(prefixes: PrefixCache, server: ApiServer, signals: list[int]) -> None:
     """Write prefixes out after each answer, so that a crash loses few and stopping is quick."""
-    while answered.wait() and not signals:
-        answered.clear()
+    warm_up = prefixes.stats()
+    while server.answered.wait() and not signals:
+        server.answered.clear()
         prefixes.flush()
         stats = prefixes.stats()
+        reused, read = stats.hit_tokens - warm_up.hit_tokens, stats.missed_tokens - warm_up.missed_tokens
         log.info(
-            f"prompt tokens so far: {stats.hit_tokens} reused, {stats.missed_tokens} read;"
+            f"prompt tokens so far: {reused} reused, {read} read;"
             f" {stats.used_bytes:,} bytes in memory, {stats.disk_bytes:,} on disk"
         )

@@ -4,9 +4,12 @@ import ipaddress
 import secrets
 from dataclasses import dataclass
 
+import anyio
 from starlette.requests import Request
 
 from kvstore.server.errors import ApiError
+
+UPLOAD_SECONDS = 120  # or a client that vanishes would keep its place in the queue
 
 
 def is_loopback(host: str) -> bool:
@@ -46,8 +49,10 @@ async def read_body(request: Request, most_bytes: int) -> bytearray:
     if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large(most_bytes)
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > most_bytes:
-            raise too_large(most_bytes)
-    return body
+    with anyio.move_on_after(UPLOAD_SECONDS):
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > most_bytes:
+                raise too_large(most_bytes)
+        return body
+    raise ApiError(f"the body has not arrived within {UPLOAD_SECONDS} seconds", status=408)

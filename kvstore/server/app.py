@@ -20,15 +20,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from kvstore.server.access import AccessRules, read_body, too_large
-from kvstore.server.bodies import (
-    MOST_CHOICES,
-    Body,
-    ChatBody,
-    CompletionBody,
-    ConversationBody,
-    ResponseBody,
-    validated,
-)
+from kvstore.server.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, ResponseBody, validated
 from kvstore.server.choices import ChoiceReader, Delta
 from kvstore.server.errors import ApiError, reported
 from kvstore.server.metrics import ServerMetrics
@@ -86,11 +78,9 @@ class _WhileConnected(Response):
 
 
 class ApiServer:
-    def __init__(
-        self, served: ServedModel, worker: ModelWorker, rules: AccessRules, answered: Callable[[], Any]
-    ) -> None:
-        """`answered` is called after each request that reached the model."""
-        self._served, self._worker, self._rules, self._answered = served, worker, rules, answered
+    def __init__(self, served: ServedModel, worker: ModelWorker, rules: AccessRules) -> None:
+        self._served, self._worker, self._rules = served, worker, rules
+        self.answered = threading.Event()  # set after each request that reached the model
         self._preparers, self._open_choices = ThreadPoolExecutor(_PREPARERS), 0
         self._metrics = ServerMetrics(worker)
         self._metrics.choices.set_function(lambda: self._open_choices)
@@ -144,7 +134,8 @@ class ApiServer:
 
     async def _generate(self, request: Request) -> Response:
         try:
-            raw = await read_body(request, self._rules.body_bytes + IMAGE_BYTES * self._served.takes_images)
+            with self._places(1):
+                raw = await read_body(request, self._rules.body_bytes + IMAGE_BYTES * self._served.takes_images)
         except ClientDisconnect:
             return Response(status_code=_CLIENT_LEFT)
         return _WhileConnected(lambda *connection: self._respond(request.scope["path"], raw, *connection))
@@ -169,13 +160,12 @@ class ApiServer:
                 deltas = self._deltas(readers, reports, start)
                 if body.stream:
                     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-                    return await StreamingResponse(
-                        events(reply, deltas), 200, headers, "text/event-stream"
-                    ).stream_response(send)
+                    stream = StreamingResponse(events(reply, deltas), 200, headers, "text/event-stream")
+                    return await stream.stream_response(send)
                 wholes = [Delta(reader.index) for reader in readers.values()]
                 async for delta in deltas:
                     wholes[delta.index].join(delta)
-                response: Response = JSONResponse(reply.whole(wholes))
+                response: Response = await self._in_thread(lambda: JSONResponse(reply.whole(wholes)))
         except Exception as error:
             response = _ErrorResponse(reported(error), unread=False)
             status = response.status_code
@@ -184,6 +174,9 @@ class ApiServer:
         finally:
             self._metrics.requests.labels(path, status).inc()
         await response(scope, receive, send)
+
+    async def _in_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._preparers, function, *arguments)
 
     @contextlib.contextmanager
     def _places(self, count: int) -> Iterator[None]:
@@ -201,8 +194,7 @@ class ApiServer:
         except ValueError as error:
             raise ApiError(f"the body is not JSON: {error}") from None
         body = validated(kind, given)
-        messages = body.conversation() if isinstance(body, ConversationBody) else []
-        if len(raw) - sum(len(part.url or "") for each in messages for part in each.content) > self._rules.body_bytes:
+        if len(raw) - sum(map(len, body.image_urls())) > self._rules.body_bytes:
             raise too_large(self._rules.body_bytes)
         if body.choice_count() > (most := min(MOST_CHOICES, self._rules.open_choices)):
             raise ApiError(f"n: the request asks for {body.choice_count()} answers, but may ask for {most}", "n")
@@ -213,11 +205,11 @@ class ApiServer:
         self, path: str, raw: bytearray
     ) -> AsyncIterator[tuple[Body, Reply, dict[Job, ChoiceReader], "asyncio.Queue[JobReport]"]]:
         """Hand a request's jobs to the model, and take them back however the request ends."""
-        (body_kind, reply_kind), in_thread = _ROUTES[path], asyncio.get_running_loop().run_in_executor
+        body_kind, reply_kind = _ROUTES[path]
         with self._places(1):
-            body = await in_thread(self._preparers, self._parse, body_kind, raw)
+            body = await self._in_thread(self._parse, body_kind, raw)
         with self._places(body.choice_count()):
-            readers = {each.job: each for each in await in_thread(self._preparers, self._served.prepare, body)}
+            readers = {each.job: each for each in await self._in_thread(self._served.prepare, body)}
             reply, reports = reply_kind(self._served, body, list(readers.values())), self._worker.submit(list(readers))
             try:
                 for _ in readers:
@@ -228,7 +220,7 @@ class ApiServer:
                 self._worker.cancel(list(readers))
                 for kind, count in zip(("prompt", "cached", "answer"), reply.counts(), strict=False):
                     self._metrics.tokens.labels(kind).inc(count)
-                self._answered()
+                self.answered.set()
 
     async def _deltas(
         self, readers: dict[Job, ChoiceReader], reports: "asyncio.Queue[JobReport]", start: float

@@ -13,6 +13,7 @@ Items = Annotated[list[Element], Field(fail_fast=True)]  # or a long list of bad
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
 
 
@@ -41,7 +42,7 @@ class Part(Fields):
     harmless, nested = ("annotations", "logprobs", "parsed", "prompt_cache_breakpoint"), "image_url"
     type: Literal["text", "input_text", "output_text", "reasoning_text", "image_url", "input_image"]
     text: str | None = None
-    url: str | None = Field(None, validation_alias=AliasChoices("url", "image_url"))
+    url: str | None = Field(default=None, min_length=1, validation_alias=AliasChoices("url", "image_url"))
     detail: Literal["auto", "high"] = "auto"
 
     @model_validator(mode="after")
@@ -65,10 +66,10 @@ class ToolCall(Fields):
 class Message(Fields):
     harmless = ("annotations", "parsed")
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Parts = Field([])
+    content: Parts = Field(default=[])
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[ToolCall] = Field([])
+    tool_calls: Items[ToolCall] = Field(default=[])
     tool_call_id: str | None = None
 
 
@@ -78,7 +79,7 @@ class InputItem(Fields):
     harmless = ("id", "status", "phase", "summary", "parsed_arguments")
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: str | None = None
-    content: Parts = Field([], validation_alias=AliasChoices("content", "output"))
+    content: Parts = Field(default=[], validation_alias=AliasChoices("content", "output"))
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None
@@ -102,7 +103,7 @@ class ToolChoice(Fields):
 class OutputFormat(Fields):
     harmless, nested = ("name",), "json_schema"
     type: Literal["text", "json_object", "json_schema"] = "text"
-    shape: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    shape: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
     description: str | None = None  # like the schema, it does not enter the prompt
     strict: bool = True  # a schema is enforced either way
 
@@ -115,11 +116,11 @@ class StreamOptions(Fields):
 class Sampling(Fields):
     """Options of the scheduler that a body may give by themselves, or in `generation_config`."""
 
-    temperature: float | None = Field(None, ge=0, le=100)
+    temperature: float | None = Field(default=None, ge=0, le=100)
     top_p: Share | None = None
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
     min_p: Share | None = None
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
 
 
 class GenerationOptions(Sampling):
@@ -127,10 +128,10 @@ class GenerationOptions(Sampling):
     do_sample: bool | None = None
     max_new_tokens: Count | None = None
     min_new_tokens: Count | None = None
-    typical_p: float | None = Field(None, gt=0, le=1)
-    no_repeat_ngram_size: int | None = Field(None, ge=0, le=64)
-    num_beams: int = Field(1, ge=1, le=8)
-    length_penalty: float | None = Field(None, ge=-10, le=10)
+    typical_p: float | None = Field(default=None, gt=0, le=1)
+    no_repeat_ngram_size: int | None = Field(default=None, ge=0, le=64)
+    num_beams: int = Field(default=1, ge=1, le=8)
+    length_penalty: float | None = Field(default=None, ge=-10, le=10)
     suppress_tokens: Items[Count] | None = None
     eos_token_id: Annotated[Items[Count], BeforeValidator(lambda ids: [ids] if type(ids) is int else ids)] | None = None
 
@@ -147,14 +148,12 @@ class Body(Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Count | None = None
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
-    seed: int | None = None
-    stop: Annotated[Items[Annotated[str, Field(min_length=1, max_length=256)]], _from_text(lambda text: [text])] = (
-        Field([], max_length=16)
-    )
+    n: int = Field(default=1, ge=1, le=MOST_CHOICES)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    stop: Annotated[Items[StopString], Field(max_length=16), _from_text(lambda text: [text])] = Field(default=[])
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[Annotated[Count, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = Field({})
+    logit_bias: dict[Annotated[Count, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
     cache_salt: str | None = None
     generation_config: Annotated[GenerationOptions, _from_text(pydantic_core.from_json)] = GenerationOptions()
 
@@ -167,6 +166,9 @@ class Body(Sampling):
 
     def choice_count(self) -> int:
         return self.n
+
+    def image_urls(self) -> list[str]:
+        return []
 
 
 def _prompt_list(given: Any) -> Any:
@@ -189,14 +191,17 @@ class CompletionBody(Body):
 
 
 class ConversationBody(Body):
-    tools: Items[Tool] = Field([])
+    tools: Items[Tool] = Field(default=[])
     tool_choice: Annotated[ToolChoice, _from_text(lambda text: {"type": text})] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     top_logprobs: TopCount | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
+    chat_template_kwargs: dict[str, Any] = Field(default={})
 
     def conversation(self) -> list[Message]:
         raise NotImplementedError
+
+    def image_urls(self) -> list[str]:
+        return [part.url for message in self.conversation() for part in message.content if part.url]
 
     def output_format(self) -> tuple[str, OutputFormat]:
         """With the name of its field, as `effort` has too."""
@@ -213,7 +218,7 @@ class ChatBody(ConversationBody):
     logprobs: bool = False
     response_format: OutputFormat = OutputFormat()
     reasoning_effort: str | None = None
-    modalities: Items[Literal["text"]] = Field([])
+    modalities: Items[Literal["text"]] = Field(default=[])
 
     def token_limit(self) -> int | None:
         return super().token_limit() if self.max_completion_tokens is None else self.max_completion_tokens
@@ -245,11 +250,11 @@ class ResponseBody(ConversationBody):
         Items[InputItem], Field(min_length=1), _from_text(lambda text: [{"role": "user", "content": text}])
     ]
     instructions: str | None = None
-    max_tokens: Count | None = Field(None, alias="max_output_tokens")
+    max_tokens: Count | None = Field(default=None, alias="max_output_tokens")
     n: Literal[1] = 1
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field([])
+    include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(default=[])
     background: Literal[False] = False
     truncation: Literal["disabled"] = "disabled"
 

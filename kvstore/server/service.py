@@ -6,12 +6,14 @@ from typing import Any
 
 from kvstore.errors import LONGEST_SEQUENCE
 from kvstore.server.bodies import Body, CompletionBody, ConversationBody, Sampling, Tool
-from kvstore.server.choices import JSON_CALLS, THOUGHTS, XML_CALLS, ChoiceReader, StopFinder
+from kvstore.server.choices import JSON_CALLS, THOUGHTS, XML_CALLS, ChoiceReader
 from kvstore.server.errors import ApiError
 from kvstore.server.grammars import CALL, END_CALL, END_THINK, THINK, Guide, Vocabulary
 from kvstore.server.templates import ChatTemplate, tool_schemas
+from kvstore.server.text import StopFinder, TextStream
 from kvstore.server.worker import Job
 
+MOST_SCORES = 2**20  # log-probabilities of one request's prompts, each of which takes 500 bytes on its way out
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature overflows
 _ONLY_FOR_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between choices, so that neighbouring seeds share none
@@ -24,6 +26,7 @@ class ServedModel:
         self._tokenizer, self._defaults = tokenizer, model.generation_config
         self._positions = positions or LONGEST_SEQUENCE
         self._template = ChatTemplate(tokenizer, processor)
+        self._some_word = tokenizer.encode("a", add_special_tokens=False)
         ends = self._defaults.eos_token_id
         end_ids = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         self.vocabulary = Vocabulary(tokenizer, model.config.get_text_config(decoder=True).vocab_size, sorted(end_ids))
@@ -46,14 +49,19 @@ class ServedModel:
             return self._conversation(body)
         assert isinstance(body, CompletionBody)
         readers: list[ChoiceReader] = []
+        scores = 0
         for prompt in body.prompt:
             ids = self._tokenizer(prompt).input_ids if isinstance(prompt, str) else prompt
-            for job in self._jobs(body, ids):
-                readers.append(ChoiceReader(len(readers), job, self._tokenizer, StopFinder(body.stop), continues=True))
-                if body.echo:
-                    readers[-1].echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(ids)
-                    if body.logprobs is not None:
-                        job.options["prompt_logprobs"] = 0
+            jobs = self._jobs(body, ids)
+            echo = None if not body.echo else prompt if isinstance(prompt, str) else self._tokenizer.decode(ids)
+            for job in jobs:
+                if body.echo and body.logprobs is not None:
+                    job.options["prompt_logprobs"] = 0
+                    scores += len(ids) * (body.logprobs + 1)
+                text = TextStream(self._tokenizer, self._some_word, continues=True)
+                readers.append(ChoiceReader(len(readers), job, text, StopFinder(body.stop), echo))
+        if scores > MOST_SCORES:
+            raise ApiError(f"echo: that is {scores:,} log-probabilities, but a request gets {MOST_SCORES:,}", "echo")
         return readers
 
     def _conversation(self, body: ConversationBody) -> list[ChoiceReader]:
@@ -77,14 +85,12 @@ class ServedModel:
             prefix, hidden = self._tokenizer.encode(THINK * bool(thinking), add_special_tokens=False), self._hidden_ids
         readers = []
         for index, job in enumerate(jobs):
-            reader = ChoiceReader(index, job, self._tokenizer, StopFinder(body.stop), hidden_ids=hidden)
+            text = TextStream(self._tokenizer, self._some_word, continues=False)
+            reader = ChoiceReader(index, job, text, StopFinder(body.stop))
             reader.one_call = choice.type == "function" or not body.parallel_tool_calls
             if template:
-                reader.parse_with(
-                    self._tokenizer.get_response_parser(
-                        template, prefix=prefix, tools=tool_schemas(tools), token_ids=True
-                    )
-                )
+                options = {"prefix": prefix, "tools": tool_schemas(tools), "token_ids": True}
+                reader.parse_with(self._tokenizer.get_response_parser(template, **options), hidden)
             if matcher is not None:
                 reader.guide = guide = Guide(matcher, len(ids))
                 job.options |= {"logits_processor": [guide.mask], "stopping_criteria": [guide.is_complete]}
@@ -123,6 +129,7 @@ class ServedModel:
             message = f"the prompt has {len(ids)} tokens, but the model takes {self._positions} with its answer"
             raise ApiError(message, param, code="context_length_exceeded")
         options = {
+            "num_return_sequences": 1,  # each choice is a job, with its own seed and grammar
             "do_sample": bool(self._defaults.do_sample),
             "top_k": self._defaults.top_k or 0,  # transformers would keep only the 50 likeliest
             "eos_token_id": self.vocabulary.end_ids or None,
@@ -137,6 +144,7 @@ class ServedModel:
         if not options["do_sample"]:
             options = {name: value for name, value in options.items() if name not in _ONLY_FOR_SAMPLING}
         if top is not None:
+            self.vocabulary.spell(0)  # the first call takes a second, which the event loop must not spend
             options |= {"logprobs": True, "top_logprobs": min(top, self.vocabulary.size)}
         if limit == 0:  # the scheduler takes that only from a request that scores its prompt
             options["prompt_logprobs"] = len(ids) - 1

@@ -1,6 +1,7 @@
 """From a conversation to the model's inputs, through its chat template."""
 
 import base64
+import contextlib
 import inspect
 import io
 import re
@@ -53,14 +54,12 @@ class ChatTemplate:
         self._tokenizer, self._processor = tokenizer, processor
         given = tokenizer.chat_template or ""
         self.source = "".join(given.values()) if isinstance(given, dict) else given
-        # `generation` is transformers' own tag.
-        plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", self.source)
-        syntax = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
-        self._variables = jinja2.meta.find_undeclared_variables(syntax)
-        try:
+        plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", self.source)  # transformers' own tag
+        self._variables, sample = set[str](), ""
+        with contextlib.suppress(Exception):  # a template may raise anything, and its model still completes text
+            syntax = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+            self._variables = jinja2.meta.find_undeclared_variables(syntax)
             sample = self._text([{"role": "user", "content": _MARK}], {})
-        except Exception:  # a template may raise anything
-            sample = ""
         self._needs_parts = _MARK not in sample  # many templates for images take no plain string
 
     def _text(self, chat: list[dict[str, Any]], options: dict[str, Any]) -> str:
@@ -69,13 +68,11 @@ class ChatTemplate:
     def _entry(self, message: Message, images: list[Any], mark: str | None = None) -> dict[str, Any]:
         """Takes the message's images from the end of `images`."""
         entry = message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
-        parts = [
-            {"type": "text", "text": mark or part.text}
-            if part.url is None
-            else {"type": "image", "image": images.pop()}
+        parts: list[dict[str, Any]] = [
+            {"type": "image", "image": images.pop()} if part.url else {"type": "text", "text": mark or part.text}
             for part in message.content
         ]
-        as_parts = self._needs_parts or any(part.url is not None for part in message.content)
+        as_parts = self._needs_parts or any(part.url for part in message.content)
         entry["content"] = parts if as_parts else "\n".join(part["text"] for part in parts)
         if calls := message.tool_calls:
             entry["tool_calls"] = [
@@ -115,8 +112,7 @@ class ChatTemplate:
         messages, param, options = body.conversation(), body.prompt_field, self._options(body, tools)
         if not self.source:
             raise ApiError("this model has no chat template: use /v1/completions", param)
-        urls = [part.url for message in messages for part in message.content if part.url is not None]
-        if urls and self._processor is None:
+        if (urls := body.image_urls()) and self._processor is None:
             raise ApiError("this model takes no images, or the server lacks the libraries for them", param)
         images = _images(urls, param)[::-1] if urls else []
         chat = [self._entry(message, images) for message in messages]

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from kvstore.errors import CacheFullError, UnsupportedModelError
-from kvstore.hf import Scheduler
+from kvstore.hf import Scheduler, Tokens
 from kvstore.server.errors import ApiError, log, reported
 
 _IDLE_SECONDS = 0.1  # between looks at whether to stop
@@ -38,9 +38,14 @@ class JobReport(NamedTuple):
     """The first reports on the jobs of one `submit` have no tokens: they say whether each was accepted."""
 
     job: Job
-    tokens: Any = ()  # a list from `Scheduler.step`, or a plain one
+    tokens: Tokens = Tokens()
     finished: bool = False
     error: ApiError | None = None
+
+
+def _deliver(reports: list[JobReport]) -> None:
+    for report in reports:
+        report.job.reports.put_nowait(report)
 
 
 def _refusal(error: Exception) -> ApiError:
@@ -120,7 +125,7 @@ class ModelWorker:
         if reports := self._outbox:
             self._outbox = []
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(lambda: [each.job.reports.put_nowait(each) for each in reports])
+                self._loop.call_soon_threadsafe(_deliver, reports)
 
     def _take(self, job: Job) -> None:
         if job.cancelled:
@@ -186,7 +191,7 @@ class ModelWorker:
                 raise self._stopping()
 
         def after_token(ids: torch.Tensor, _scores: Any, **_: Any) -> torch.Tensor:
-            self._outbox.append(JobReport(job, ids[0, -1:].tolist()))
+            self._outbox.append(JobReport(job, Tokens(ids[0, -1:].tolist())))
             self._turn(wait=False)
             check()
             return ids.new_zeros(1, dtype=torch.bool)

@@ -25,6 +25,12 @@ def kvstore_command(model, *flags):
 
 @contextlib.contextmanager
 def serving(command, log_path):
+    with serving_process(command, log_path) as (client, _):
+        yield client
+
+
+@contextlib.contextmanager
+def serving_process(command, log_path):
     """Run `command` with a `--port`, until it is healthy. Afterwards stop it as a service manager would."""
     port = free_port()
     with open(log_path, "ab") as log, openai.DefaultHttpxClient(trust_env=False) as direct:
@@ -36,9 +42,11 @@ def serving(command, log_path):
                 assert process.poll() is None and time.monotonic() < deadline, log_path.read_text()[-3000:]
                 time.sleep(0.2)
             url = f"http://127.0.0.1:{port}/v1"
-            yield openai.OpenAI(base_url=url, api_key="unused", http_client=direct, max_retries=0, timeout=3600)
-            process.terminate()
-            assert process.wait(60) in (0, -signal.SIGTERM), log_path.read_text()[-3000:]
+            client = openai.OpenAI(base_url=url, api_key="unused", http_client=direct, max_retries=0, timeout=3600)
+            yield client, process
+            if process.returncode is None:
+                process.terminate()
+                assert process.wait(60) in (0, -signal.SIGTERM), log_path.read_text()[-3000:]
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
