@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from benchmarks import (
     plot,
     servers,
     shapes,
+    users,
     variants,
 )
 from benchmarks.peers import ggml, vllm
@@ -67,6 +69,8 @@ SUITES = {
         first_token.first_token,
         servers.prefixes,
         servers.agent,
+        users.users,
+        users.large_requests,
     )
 }
 # Suites whose cases take minutes each, with their plots. Under --match they keep the saved timings of the other cases.
@@ -103,6 +107,7 @@ def saved_timings(path: Path, setup: dict[str, Any]) -> list[Timing]:
 def main() -> None:
     arguments = parse_arguments()
     torch.set_num_threads(arguments.threads)
+    os.environ["OMP_NUM_THREADS"] = str(arguments.threads)  # for the servers, which are processes of their own
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ def _streamed(client: Any, messages: Messages, new_tokens: int) -> tuple[float, 
     return 1000 * (times[0] - start), 1000 * (times[-1] - start)
 
 
-def _text(start: int, tokens: int) -> str:
+def text_of(start: int, tokens: int) -> str:
     return str(load_tokenizer(LONG_MODEL).decode(text_ids(start + tokens, LONG_MODEL)[0, start:]))
 
 
@@ -46,7 +46,7 @@ def _wait_for_reports(log: Path, count: int) -> None:
 
 def prefixes(suite: Suite) -> None:
     """granite-4.0-350m behind `kvstore serve`: the first token after a system prompt of 8,000 tokens."""
-    system = {"role": "system", "content": _text(0, SYSTEM_TOKENS)}
+    system = {"role": "system", "content": text_of(0, SYSTEM_TOKENS)}
     with tempfile.TemporaryDirectory() as folder:
         command = kvstore_command(LONG_MODEL, "--prefix-cache-dir", Path(folder, "prefixes"))
         times = []
@@ -65,8 +65,8 @@ def prefixes(suite: Suite) -> None:
 
 def _trace(suite: Suite, name: str, command: list[Any], log: Path) -> float:
     """Every server gets the same history, whatever it replied, so each turn parts from the last at that reply."""
-    messages, firsts, wholes = [{"role": "system", "content": _text(0, TRACE_SYSTEM_TOKENS)}], [], []
-    outputs = [_text(TRACE_SYSTEM_TOKENS + turn * TOOL_TOKENS, TOOL_TOKENS) for turn in range(TURNS)]
+    messages, firsts, wholes = [{"role": "system", "content": text_of(0, TRACE_SYSTEM_TOKENS)}], [], []
+    outputs = [text_of(TRACE_SYSTEM_TOKENS + turn * TOOL_TOKENS, TOOL_TOKENS) for turn in range(TURNS)]
     with serving(command, log) as client:
         _warm_up(client)
         for turn, output in enumerate(outputs):
@@ -79,19 +79,18 @@ def _trace(suite: Suite, name: str, command: list[Any], log: Path) -> float:
     return suite.add(Timing.of(f"{name}: all turns", [sum(wholes)], None))
 
 
-def _transformers_command() -> list[Any]:
-    """In float32, which is faster on a CPU without bf16 instructions."""
-    flags = ["--host", "127.0.0.1", "--device", "cpu", "--dtype", "float32"]
+def transformers_command(dtype: str) -> list[Any]:
+    flags = ["--host", "127.0.0.1", "--device", "cpu", "--dtype", dtype]
     return [Path(sys.executable).with_name("transformers"), "serve", LONG_MODEL, *flags]
 
 
-def _llama_command(folder: Path) -> list[Any]:
+def llama_command(folder: Path, dtype: torch.dtype, slots: int, slot_tokens: int) -> list[Any]:
     llama_cpp.require("llama-server")
     model, tokenizer = load_model(torch.float32, LONG_MODEL), load_tokenizer(LONG_MODEL)
-    llama_cpp.convert(model, tokenizer, path := folder / "model.gguf")
+    llama_cpp.convert(model, tokenizer, path := folder / "model.gguf", dtype)
     (template := folder / "template.jinja").write_text(tokenizer.chat_template)
-    flags = f"--host 127.0.0.1 -c 8192 -np 1 -t {torch.get_num_threads()} --device none --jinja".split()
-    return ["llama-server", "-m", path, "--chat-template-file", template, *flags]
+    flags = f"--host 127.0.0.1 -c {slots * slot_tokens} -np {slots} -t {torch.get_num_threads()} --device none --jinja"
+    return ["llama-server", "-m", path, "--chat-template-file", template, *flags.split()]
 
 
 def agent(suite: Suite) -> None:
@@ -99,8 +98,8 @@ def agent(suite: Suite) -> None:
     with tempfile.TemporaryDirectory() as folder:
         commands = {
             "kvstore": lambda: kvstore_command(LONG_MODEL),
-            "transformers": _transformers_command,
-            "llama.cpp": lambda: _llama_command(Path(folder)),
+            "transformers": lambda: transformers_command("float32"),  # faster on a CPU without bf16 instructions
+            "llama.cpp": lambda: llama_command(Path(folder), torch.float16, 1, 8192),
         }
         ms = dict.fromkeys(commands, torch.nan)
         for name in filter(suite.wants, commands):

@@ -21,7 +21,7 @@ from kvstore.cli.server import load_server
 from kvstore.hf import Scheduler
 from kvstore.server.worker import ModelWorker
 
-PATIENCE_SECONDS = 120  # after which a test has hung
+PATIENCE_SECONDS = 60  # after which a test has hung
 
 
 def user(content):

@@ -26,8 +26,8 @@ def roomy(tmp_path_factory):
 def posted(own, body):
     """A connection on which a completion has been asked for."""
     connection, data = socket.create_connection(own.address), json.dumps(body).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
-    connection.sendall(f"{head}\r\n\r\n".encode() + data)
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    connection.sendall(f"{head}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
     return connection
 
 

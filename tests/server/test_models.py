@@ -94,7 +94,8 @@ def test_each_image_gets_the_stock_models_answer(seeing):
     expected = {colour: stock_sees(seeing, colour) for colour in ("red", "cyan")}
     assert expected["red"] != expected["cyan"]
     for colour, text in expected.items():
-        assert seeing.text(looking(url := data_url(colour))) == text
+        url = data_url(colour)
+        assert seeing.text(looking(url)) == text
         parts = [{"type": "input_text", "text": "What?"}, {"type": "input_image", "image_url": url, "detail": "auto"}]
         assert seeing.respond(user(parts)).output_text == text
 
