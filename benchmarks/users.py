@@ -81,10 +81,7 @@ def users(suite: Suite) -> None:
     system, slots = text_of(0, SYSTEM_TOKENS), max(ROUNDS)
     titles = ("first, ms", "worst", "gap, ms", "worst", "tokens")
     print(f"  {'tokens/s':>35}" + "".join(f"{title:>12}" for title in titles))
-    words = text_of(SYSTEM_TOKENS, LONG_TOKENS).split()
-    questions = [
-        f"{at}. Write a long story about this: {' '.join(words[at : at + 10])}" for at in range(0, len(words), 10)
-    ]
+    questions = [f"{year}: write a long story about a farmer who lived in that year." for year in range(1500, 1700)]
     with tempfile.TemporaryDirectory() as folder:
         commands = {
             "kvstore": lambda: kvstore_command(LONG_MODEL, "--dtype", "bfloat16"),

@@ -38,7 +38,7 @@ class Fields(BaseModel, extra="forbid", strict=True):
         return {name: value for name, value in given.items() if value is not None and name not in cls.harmless}
 
 
-class Part(Fields):
+class ContentPart(Fields):
     harmless, nested = ("annotations", "logprobs", "parsed", "prompt_cache_breakpoint"), "image_url"
     type: Literal["text", "input_text", "output_text", "reasoning_text", "image_url", "input_image"]
     text: str | None = None
@@ -46,13 +46,13 @@ class Part(Fields):
     detail: Literal["auto", "high"] = "auto"
 
     @model_validator(mode="after")
-    def _is_whole(self) -> "Part":
+    def _is_whole(self) -> "ContentPart":
         if (self.text is not None, self.url is not None) != ("text" in self.type, "image" in self.type):
             raise ValueError("a text part has text alone, and an image part an image_url alone")
         return self
 
 
-Parts = Annotated[Items[Part], _from_text(lambda text: [{"type": "text", "text": text}])]
+Parts = Annotated[Items[ContentPart], _from_text(lambda text: [{"type": "text", "text": text}])]
 
 
 class ToolCall(Fields):

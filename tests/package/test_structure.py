@@ -40,7 +40,7 @@ def test_imports_run_in_no_circle():
 def test_no_private_name_is_used_outside_its_file():
     strays = []
     for name, tree in TREES.items():
-        own = {node.name for node in nodes(tree, ast.FunctionDef, ast.ClassDef)}
+        own = {node.name for node in nodes(tree, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)}
         own |= {node.attr for node in nodes(tree, ast.Attribute) if isinstance(node.ctx, ast.Store)}
         used = {node.attr for node in nodes(tree, ast.Attribute)} - own
         used |= {alias.name for node in nodes(tree, ast.ImportFrom) for alias in node.names}
