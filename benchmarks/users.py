@@ -19,6 +19,9 @@ from tests.support.servers import kvstore_command, serving
 
 ROUNDS = {1: 2, 8: 2, 32: 1}  # for each number of users
 SYSTEM_TOKENS, ANSWER_TOKENS, SLOT_TOKENS, LONG_TOKENS = 1000, 64, 1280, 8000
+# On a CPU, each peer serves 8 users about half as fast again with these as with its defaults.
+LLAMA_FLAGS = ("--flash-attn", "off")
+TRANSFORMERS_FLAGS = ("--cb-block-size", 32, "--cb-max-batch-tokens", 256, "--cb-max-memory-percent", 0.2)
 
 
 class Streamed(NamedTuple):
@@ -85,13 +88,8 @@ def users(suite: Suite) -> None:
     with tempfile.TemporaryDirectory() as folder:
         commands = {
             "kvstore": lambda: kvstore_command(LONG_MODEL, "--dtype", "bfloat16"),
-            "llama.cpp": lambda: llama_command(Path(folder), torch.bfloat16, slots, SLOT_TOKENS),
-            "transformers": lambda: [
-                *transformers_command("bfloat16"),
-                "--continuous-batching",
-                "--cb-max-memory-percent",
-                0.2,
-            ],
+            "llama.cpp": lambda: [*llama_command(Path(folder), torch.bfloat16, slots, SLOT_TOKENS), *LLAMA_FLAGS],
+            "transformers": lambda: [*transformers_command("bfloat16"), "--continuous-batching", *TRANSFORMERS_FLAGS],
         }
         for name, command in commands.items():
             if any(suite.wants(f"{name}, {count} at once") for count in ROUNDS):
