@@ -31,7 +31,7 @@ from kvstore.server.worker import Job, JobReport, ModelWorker
 GRACE_SECONDS = 10  # that running answers get once the server is told to stop
 IMAGE_BYTES = 32 * 10**6  # that a body's data: URLs may take besides its limit
 _LINGER_SECONDS = 5
-_PREPARERS = 4  # threads: a long text holds up only one, and each may need 200 times its text's bytes
+_LARGE_BYTES = 2**18  # such bodies take turns on one thread: tokenizing may need 200 times a text's bytes
 _CLIENT_LEFT = 499  # the status that nginx logs for it
 _ROUTES: dict[str, tuple[type[Body], type[Reply]]] = {
     "/v1/chat/completions": (ChatBody, ChatReply),
@@ -81,7 +81,7 @@ class ApiServer:
     def __init__(self, served: ServedModel, worker: ModelWorker, rules: AccessRules) -> None:
         self._served, self._worker, self._rules = served, worker, rules
         self.answered = threading.Event()  # set after each request that reached the model
-        self._preparers, self._open_choices = ThreadPoolExecutor(_PREPARERS), 0
+        self._small_lane, self._large_lane, self._open_choices = ThreadPoolExecutor(4), ThreadPoolExecutor(1), 0
         self._metrics = ServerMetrics(worker)
         self._metrics.choices.set_function(lambda: self._open_choices)
         self._card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "kvstore"}
@@ -102,7 +102,8 @@ class ApiServer:
         http = threading.Thread(target=self._http.run, args=([listener],), daemon=True)
         http.start()
         self._worker.run(http.is_alive)
-        self._preparers.shutdown(wait=False, cancel_futures=True)
+        for lane in (self._small_lane, self._large_lane):
+            lane.shutdown(wait=False, cancel_futures=True)
 
     def stop(self, grace_seconds: float = GRACE_SECONDS) -> None:
         self._worker.deadline = min(self._worker.deadline, time.monotonic() + grace_seconds)
@@ -165,7 +166,7 @@ class ApiServer:
                 wholes = [Delta(reader.index) for reader in readers.values()]
                 async for delta in deltas:
                     wholes[delta.index].join(delta)
-                response: Response = await self._in_thread(lambda: JSONResponse(reply.whole(wholes)))
+                response: Response = await self._in_thread(raw, lambda: JSONResponse(reply.whole(wholes)))
         except Exception as error:
             response = _ErrorResponse(reported(error), unread=False)
             status = response.status_code
@@ -175,8 +176,9 @@ class ApiServer:
             self._metrics.requests.labels(path, status).inc()
         await response(scope, receive, send)
 
-    async def _in_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._preparers, function, *arguments)
+    async def _in_thread(self, raw: bytearray, function: Callable[..., Any], *arguments: Any) -> Any:
+        lane = self._large_lane if len(raw) > _LARGE_BYTES else self._small_lane
+        return await asyncio.get_running_loop().run_in_executor(lane, function, *arguments)
 
     @contextlib.contextmanager
     def _places(self, count: int) -> Iterator[None]:
@@ -207,9 +209,9 @@ class ApiServer:
         """Hand a request's jobs to the model, and take them back however the request ends."""
         body_kind, reply_kind = _ROUTES[path]
         with self._places(1):
-            body = await self._in_thread(self._parse, body_kind, raw)
+            body = await self._in_thread(raw, self._parse, body_kind, raw)
         with self._places(body.choice_count()):
-            readers = {each.job: each for each in await self._in_thread(self._served.prepare, body)}
+            readers = {each.job: each for each in await self._in_thread(raw, self._served.prepare, body)}
             reply, reports = reply_kind(self._served, body, list(readers.values())), self._worker.submit(list(readers))
             try:
                 for _ in readers:

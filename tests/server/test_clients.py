@@ -5,6 +5,7 @@ import json
 import logging
 import random
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -12,6 +13,8 @@ import openai
 import psutil
 import pytest
 
+from kvstore.server.bodies import CompletionBody
+from kvstore.server.service import ServedModel
 from kvstore.server.worker import Job
 from tests.server import models
 from tests.server.running import PATIENCE_SECONDS, refused, running, saying, stepping, user, wait_until, watching
@@ -62,6 +65,22 @@ def test_a_client_that_reads_nothing_holds_up_no_other(own):
         wait_until(lambda: own.metric("cache_bytes") > 0)
         assert own.text() == own.stock_text()
         wait_until(lambda: own.metric("cache_bytes") == 0)
+
+
+def test_large_bodies_are_tokenized_one_at_a_time_and_hold_up_no_small_one(own):
+    prepare, entered, gate = ServedModel.prepare, [], threading.Event()
+
+    def slow_prepare(served, body):
+        if isinstance(body, CompletionBody):
+            entered.append(body), gate.wait(PATIENCE_SECONDS)
+        return prepare(served, body)
+
+    with mock.patch.object(ServedModel, "prepare", slow_prepare), ThreadPoolExecutor(5) as threads:
+        large = [threads.submit(own.complete, "a" * 300_000) for _ in range(5)]
+        wait_until(lambda: entered and own.metric("open_choices") == 5)
+        assert own.text() == own.stock_text() and len(entered) == 1
+        gate.set()
+        assert [each.exception().status_code for each in large] == [400] * 5
 
 
 def test_a_requests_fault_is_its_own(own):
