@@ -23,6 +23,13 @@ XML_CALLS = {
     "content_args": {"tag_pattern": r"<parameter=(?P<key>.+?)>\n?(?P<value>.*?)\n?</parameter>"},
     "transform": {"function": {"name": "{tool}", "arguments": "{content}"}},
 }
+PAIRED_CALLS = {
+    **XML_CALLS,
+    "open_pattern": rf"\s*{CALL}\s*(?P<tool>[^\s<]+)",
+    "content_args": {"tag_pattern": r"<arg_key>(?P<key>.+?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"},
+}
+# What a chat template that uses the tags writes between them, and the field that reads it.
+CALL_FORMATS = {"<function=": XML_CALLS, "<arg_key>": PAIRED_CALLS, r'arguments\\?"': JSON_CALLS}
 THOUGHTS = {"open_pattern": rf"\A\s*{THINK}", "close_pattern": rf"\s*{END_THINK}"}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvstore.errors import LONGEST_SEQUENCE
 from kvstore.server.bodies import Body, CompletionBody, ConversationBody, Sampling, Tool
-from kvstore.server.choices import JSON_CALLS, THOUGHTS, XML_CALLS, ChoiceReader
+from kvstore.server.choices import CALL_FORMATS, JSON_CALLS, THOUGHTS, ChoiceReader
 from kvstore.server.errors import ApiError
 from kvstore.server.grammars import CALL, END_CALL, END_THINK, THINK, Guide, Vocabulary
 from kvstore.server.templates import ChatTemplate, tool_schemas
@@ -35,11 +35,8 @@ class ServedModel:
             for number, token in tokenizer.added_tokens_decoder.items()
             if token.special and token.content not in (CALL, END_CALL, THINK, END_THINK)
         )
-        source, self._calls = self._template.source, None
-        if CALL in source:
-            self._calls = (
-                XML_CALLS if "<function=" in source else JSON_CALLS if re.search(r'arguments\\?"', source) else None
-            )
+        source = self._template.source if CALL in self._template.source else ""
+        self._calls = next((field for sign, field in CALL_FORMATS.items() if re.search(sign, source)), None)
 
     def prepare(self, body: Body) -> list[ChoiceReader]:
         """Any thread may call it. Raises `ApiError` for what cannot be answered as it was asked."""

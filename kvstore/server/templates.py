@@ -55,12 +55,18 @@ class ChatTemplate:
         given = tokenizer.chat_template or ""
         self.source = "".join(given.values()) if isinstance(given, dict) else given
         plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", self.source)  # transformers' own tag
-        self._variables, sample = set[str](), ""
-        with contextlib.suppress(Exception):  # a template may raise anything, and its model still completes text
+        self._variables: set[str] = set()
+        with contextlib.suppress(jinja2.TemplateError):  # its model still completes text
             syntax = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
             self._variables = jinja2.meta.find_undeclared_variables(syntax)
-            sample = self._text([{"role": "user", "content": _MARK}], {})
-        self._needs_parts = _MARK not in sample  # many templates for images take no plain string
+        # Many templates for images take no plain string.
+        self._needs_parts = not self._writes(_MARK) and self._writes([{"type": "text", "text": _MARK}])
+
+    def _writes(self, content: Any) -> bool:
+        try:
+            return _MARK in self._text([{"role": "user", "content": content}], {})
+        except Exception:  # a template may raise anything
+            return False
 
     def _text(self, chat: list[dict[str, Any]], options: dict[str, Any]) -> str:
         return str(self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **options))

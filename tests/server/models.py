@@ -17,8 +17,8 @@ _THINKING = "{# </think> #}{% if enable_thinking %}<think>\n{% endif %}{{ reason
 _EACH_CALL = "{% for c in m.tool_calls or [] %}<tool_call>CALL</tool_call>{% endfor %}"
 _JSON_CALL = '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
 _XML_CALL = "<function={{ c.function.name }}>{{ c.function.arguments | tojson }}</function>"
-PLAIN = _TURNS.replace("CALLS", "")
 JSON_TOOLS = _TOOLS + _TURNS.replace("CALLS", _EACH_CALL.replace(">CALL<", f">{_JSON_CALL}<")) + _THINKING
+PAIRED_TOOLS = JSON_TOOLS.replace(_JSON_CALL, "{{ c.function.name }}<arg_key>")
 XML_TOOLS = JSON_TOOLS.replace(_JSON_CALL, _XML_CALL)
 
 

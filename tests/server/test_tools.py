@@ -30,6 +30,10 @@ XML_BOOK = (
     "<tool_call>\n<function=book>\n<parameter=city>\nZürich\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
     "</function>\n</tool_call>"
 )
+PAIRED_BOOK = (
+    "<tool_call>book\n<arg_key>city</arg_key>\n<arg_value>Zürich</arg_value>\n<arg_key>days</arg_key>\n"
+    "<arg_value>3</arg_value>\n</tool_call>"
+)
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
@@ -98,12 +102,17 @@ def test_without_parallel_calls_the_answer_ends_with_the_first(own):
 
 
 @pytest.mark.parametrize(
-    ("template", "call"), [(models.JSON_TOOLS, BOOK), (models.XML_TOOLS, XML_BOOK)], ids=["json", "xml"]
+    ("template", "call"),
+    [(models.JSON_TOOLS, BOOK), (models.XML_TOOLS, XML_BOOK), (models.PAIRED_TOOLS, PAIRED_BOOK)],
+    ids=["json", "xml", "pairs"],
 )
-def test_a_call_that_is_cut_short_is_no_call(tmp_path, template, call):
+def test_each_form_of_call_is_read_whole_and_one_that_is_cut_short_is_no_call(tmp_path, template, call):
     with running(models.save(tmp_path, models.byte_tokenizer(template))) as own:
         with saying(own, call + END):
             assert parts(own, tools=TOOLS) == ("", "", [("book", TRIP)], "tool_calls")
+        code = "  if a < 1:\n    007 "
+        with saying(own, call.replace("Zürich", json.dumps(code)[1:-1] if call is BOOK else code) + END):
+            assert parts(own, tools=TOOLS)[2] == [("book", TRIP | {"city": code})]
         with saying(own, start := call[: call.index("days")]):
             assert parts(own, tools=TOOLS) == ("", start, [], "length")
 
