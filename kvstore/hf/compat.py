@@ -5,7 +5,6 @@ import functools
 import itertools
 import operator
 import os
-import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -210,32 +209,6 @@ def adds_virtual_tokens(model: Any) -> bool:
     """Whether `generate` runs under a prompt-learning adapter, whose wrapper then prepares the model's inputs."""
     wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
     return bool(getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False))
-
-
-def server_around(load: Callable[..., Any]) -> Callable[[str, socket.socket], Any]:
-    """A function that runs transformers' server for one model on a socket, until it is stopped.
-
-    The server pickles `load`, and calls it for the model in a process of its own.
-    """
-    if not transformers.utils.import_utils.is_serve_available():
-        raise ImportError("serving needs more packages: pip install 'kvstore[serve]'")
-    from transformers.cli.serve import Serve
-    from transformers.cli.serving.model_manager import ModelLoader
-
-    for owner, name in ((Serve, "run"), (ModelLoader, "_load_model")):
-        if not hasattr(owner, name):  # the server would run a stock model
-            raise ImportError(f"{owner.__name__} has no {name} in transformers {transformers.__version__}")
-
-    class Hooked(Serve):
-        def __init__(self, name: str, listener: socket.socket) -> None:
-            self.listener = listener
-            super().__init__(name)
-
-        def run(self, *_: Any, **__: Any) -> None:
-            vars(self.loader)["_load_model"] = load
-            super().run(self.listener)
-
-    return Hooked
 
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:
