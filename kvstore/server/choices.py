@@ -96,14 +96,14 @@ class ChoiceReader:
         if self.echo is not None:
             delta.content, self.echo = self.echo, None
             if scored:
-                tops = tokens.prompt_top_logprobs or [{}] * len(tokens.prompt_logprobs)
-                delta.scores += map(ScoredToken, self.job.ids, [None, *tokens.prompt_logprobs], [{}, *tops])
+                logprobs = [None, *tokens.prompt_logprobs[1:]]
+                delta.scores += map(ScoredToken, self.job.ids, logprobs, tokens.prompt_top_logprobs)
         for at, token in enumerate(tokens):
             self.tokens += 1
             if ended := token in (self.job.options["eos_token_id"] or ()):
                 break
             if scored:
-                delta.scores.append(ScoredToken(token, tokens.logprobs[at], (tokens.top_logprobs[at:] or [{}])[0]))
+                delta.scores.append(ScoredToken(token, tokens.logprobs[at], tokens.top_logprobs[at]))
             self._write(delta, token)
             if ended := self.stops.found or (self.one_call and self._calls > 0):
                 break

@@ -142,8 +142,8 @@ class ServedModel:
             options = {name: value for name, value in options.items() if name not in _ONLY_FOR_SAMPLING}
         if top is not None:
             self.vocabulary.spell(0)  # the first call takes a second, which the event loop must not spend
-            options |= {"logprobs": True, "top_logprobs": min(top, self.vocabulary.size)}
+            options |= {"top_logprobs": min(top, self.vocabulary.size)}
         if limit == 0:  # the scheduler takes that only from a request that scores its prompt
-            options["prompt_logprobs"] = len(ids) - 1
+            options["prompt_logprobs"] = len(ids)
         seed = secrets.randbits(63) if body.seed is None else body.seed
         return [Job(ids, options | {"seed": (seed + at * _SEED_STRIDE) % 2**63}, media) for at in range(body.n)]

@@ -34,13 +34,15 @@ def posted(own, body):
     return connection
 
 
-def test_a_short_request_behind_a_prompt_of_8000_tokens_starts_within_two_steps(roomy):
-    with ThreadPoolExecutor(1) as thread, stepping() as steps, roomy.complete("a" * 8000, stream=True):
-        steps.run(2)
+@pytest.mark.parametrize("before", [1, 2, 3])
+def test_a_short_request_behind_a_prompt_of_8000_tokens_starts_within_two_steps(roomy, before):
+    wait_until(lambda: roomy.metric("open_choices") == roomy.metric("cache_bytes") == 0)
+    with ThreadPoolExecutor(1) as thread, stepping() as steps, roomy.complete(str(before) * 8000, stream=True):
+        steps.run(before)
         with watching("submit") as submitted:
             short = thread.submit(roomy.complete, "Hello", max_tokens=1)
             wait_until(lambda: submitted)
-        steps.run(2)  # the first had begun before it came
+        steps.run(1 + 2)  # the first had begun before it came
         assert short.result(PATIENCE_SECONDS).usage.completion_tokens == 1
 
 
