@@ -113,7 +113,7 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Sampling(Fields):
+class SamplingFields(Fields):
     """Options of the scheduler that a body may give by themselves, or in `generation_config`."""
 
     temperature: float | None = Field(default=None, ge=0, le=100)
@@ -123,7 +123,7 @@ class Sampling(Fields):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
 
 
-class GenerationOptions(Sampling):
+class GenerationOptions(SamplingFields):
     harmless = ("transformers_version", "_from_model_config", "bos_token_id", "pad_token_id", "use_cache")
     do_sample: bool | None = None
     max_new_tokens: Count | None = None
@@ -136,7 +136,7 @@ class GenerationOptions(Sampling):
     eos_token_id: Annotated[Items[Count], BeforeValidator(lambda ids: [ids] if type(ids) is int else ids)] | None = None
 
 
-class Body(Sampling):
+class Body(SamplingFields):
     """What the three routes share."""
 
     harmless = (

@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 from kvstore.errors import LONGEST_SEQUENCE
-from kvstore.server.bodies import Body, CompletionBody, ConversationBody, Sampling, Tool
+from kvstore.server.bodies import Body, CompletionBody, ConversationBody, SamplingFields, Tool
 from kvstore.server.choices import CALL_FORMATS, JSON_CALLS, THOUGHTS, ChoiceReader
 from kvstore.server.errors import ApiError
 from kvstore.server.grammars import CALL, END_CALL, END_THINK, THINK, Guide, Vocabulary
@@ -131,7 +131,7 @@ class ServedModel:
             "top_k": self._defaults.top_k or 0,  # transformers would keep only the 50 likeliest
             "eos_token_id": self.vocabulary.end_ids or None,
             **config.model_dump(exclude_none=True),
-            **body.model_dump(include=set(Sampling.model_fields), exclude_none=True),
+            **body.model_dump(include=set(SamplingFields.model_fields), exclude_none=True),
             **body.model_dump(include={"presence_penalty", "frequency_penalty", "logit_bias", "cache_salt"}),
             "max_new_tokens": room if limit is None else min(limit, room),
         }

@@ -316,5 +316,5 @@ def test_prefixes_are_shared_only_under_the_same_salt(own):
     def cached(salt):
         return own.chat("Salted. " * 20, extra_body={"cache_salt": salt}).usage.prompt_tokens_details.cached_tokens
 
-    assert [cached("a"), cached("b"), cached(None)] == [0, 0, 0]
+    assert cached("a") == cached("b") == 0 and cached(None) < 10  # earlier tests have sent the template's start
     assert min(cached("a"), cached(None), own.respond("Salted. " * 20).usage.input_tokens_details.cached_tokens) >= 160
