@@ -17,8 +17,8 @@ from benchmarks.suite import AbsentError, Suite, fastest
 from kvstore.bench.timing import Timing
 from tests.support.servers import kvstore_command, serving
 
-ROUNDS = {1: 2, 8: 2, 32: 1}  # for each number of users
-SYSTEM_TOKENS, ANSWER_TOKENS, SLOT_TOKENS, LONG_TOKENS = 1000, 64, 1280, 8000
+LOADS = {1: (2, 64), 8: (2, 64), 32: (1, 32)}  # for each number of users: the rounds, and an answer's tokens
+SYSTEM_TOKENS, SLOT_TOKENS, LONG_TOKENS = 1000, 1280, 8000
 # On a CPU, each peer serves 8 users about half as fast again with these as with its defaults.
 LLAMA_FLAGS = ("--flash-attn", "off")
 TRANSFORMERS_FLAGS = ("--cb-block-size", 32, "--cb-max-batch-tokens", 256, "--cb-max-memory-percent", 0.2)
@@ -48,20 +48,20 @@ def _ask(client: Any, question: str, new_tokens: int, system: str) -> Streamed:
 
 
 def _crowd(suite: Suite, name: str, client: Any, system: str, questions: Any) -> None:
-    with ThreadPoolExecutor(max(ROUNDS)) as threads:
+    with ThreadPoolExecutor(max(LOADS)) as threads:
 
         def at_once(count: int, new_tokens: int) -> list[Streamed]:
             asked = list(itertools.islice(questions, count))
             return list(threads.map(lambda question: _ask(client, question, new_tokens, system), asked))
 
-        for count, rounds in ROUNDS.items():
+        for count, (rounds, answer_tokens) in LOADS.items():
             if not suite.wants(case := f"{name}, {count} at once"):
                 continue
             at_once(count, 2)  # each of llama.cpp's slots reads the system prompt
             answers, token_ms = [], []
             for _ in range(suite.rounds or rounds):
                 start = time.perf_counter()
-                answers += at_once(count, ANSWER_TOKENS)
+                answers += at_once(count, answer_tokens)
                 token_ms.append(1000 * (time.perf_counter() - start) / sum(each.tokens for each in answers[-count:]))
             firsts = [each.ms[0] for each in answers]
             gaps = [later - earlier for each in answers for earlier, later in itertools.pairwise(each.ms)]
@@ -81,7 +81,7 @@ def _crowd(suite: Suite, name: str, client: Any, system: str, questions: Any) ->
 
 def users(suite: Suite) -> None:
     """granite-4.0-350m in bf16 behind each server: 1, 8 and 32 users who share a system prompt of 1,000 tokens."""
-    system, slots = text_of(0, SYSTEM_TOKENS), max(ROUNDS)
+    system, slots = text_of(0, SYSTEM_TOKENS), max(LOADS)
     titles = ("first, ms", "worst", "gap, ms", "worst", "tokens")
     print(f"  {'tokens/s':>35}" + "".join(f"{title:>12}" for title in titles))
     questions = [f"{year}: write a long story about a farmer who lived in that year." for year in range(1500, 1700)]
@@ -92,7 +92,7 @@ def users(suite: Suite) -> None:
             "transformers": lambda: [*transformers_command("bfloat16"), "--continuous-batching", *TRANSFORMERS_FLAGS],
         }
         for name, command in commands.items():
-            if any(suite.wants(f"{name}, {count} at once") for count in ROUNDS):
+            if any(suite.wants(f"{name}, {count} at once") for count in LOADS):
                 try:
                     with serving(command(), Path(folder, name)) as client:
                         _crowd(suite, name, client, system, itertools.cycle(questions))
@@ -117,6 +117,8 @@ def large_requests(suite: Suite) -> None:
             assert error.status_code == 413, error
             ms = suite.add(Timing.of("sending 100 MB, and its refusal", [1000 * (time.perf_counter() - start)], None))
             suite.at_most("ms to refuse 100 MB", ms, 1000)
+        else:
+            raise AssertionError("a body of 100 MB was answered")
         suite.add(Timing.of("a short request's first token, alone", _ask(client, "Hello.", 1, "Be kind.").ms, None))
         long = [{"role": "user", "content": text_of(0, LONG_TOKENS)}]
         with client.chat.completions.create(model=LONG_MODEL, messages=long, stream=True):
