@@ -31,6 +31,7 @@ from kvstore.server.worker import Job, JobReport, ModelWorker
 GRACE_SECONDS = 10  # that running answers get once the server is told to stop
 IMAGE_BYTES = 32 * 10**6  # that a body's data: URLs may take besides its limit
 _LINGER_SECONDS = 5
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, or one may send as it is closed
 _LARGE_BYTES = 2**18  # such bodies take turns on one thread: tokenizing may need 200 times a text's bytes
 _CLIENT_LEFT = 499  # the status that nginx logs for it
 _ROUTES: dict[str, tuple[type[Body], type[Reply]]] = {
@@ -95,7 +96,8 @@ class ApiServer:
         for kind in (ApiError, HTTPException):
             app.add_exception_handler(kind, self._refuse)
         options: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-        self._http = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=GRACE_SECONDS + 2, **options))
+        options |= {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": GRACE_SECONDS + 2}
+        self._http = uvicorn.Server(uvicorn.Config(app, **options))
 
     def run(self, listener: socket.socket) -> None:
         """Serve until `stop`. The model runs on this thread, which has loaded it and so has torch's thread pool."""

@@ -52,8 +52,8 @@ def metric(http, name, **labels):
 
 
 class Running:
-    def __init__(self, folder, server, http):
-        self.name, self.server, self.http = str(folder), server, http
+    def __init__(self, folder, http):
+        self.name, self.http = str(folder), http
         self.address = ("127.0.0.1", http.base_url.port)
         url = http.base_url.join("/v1")
         # Strict: each reply must fit the client's own types.
@@ -93,16 +93,23 @@ class Running:
 
 
 @contextlib.contextmanager
+def connected(folder, port):
+    url = f"http://127.0.0.1:{port}"
+    with openai.DefaultHttpxClient(base_url=url, trust_env=False, timeout=PATIENCE_SECONDS) as http:
+        yield Running(folder, http)
+
+
+@contextlib.contextmanager
 def running(folder, *flags):
     arguments = make_parser().parse_args(["serve", "--model", str(folder), "--device", "cpu", *map(str, flags)])
     server = load_server(arguments, cache_options(arguments), access_rules(arguments), PrefixCache(arguments.max_bytes))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=server.run, args=(listener,), daemon=True)).start()
         try:
-            with openai.DefaultHttpxClient(base_url=url, trust_env=False, timeout=PATIENCE_SECONDS) as http:
-                yield Running(folder, server, http)
+            with connected(folder, listener.getsockname()[1]) as own:
+                own.server = server
+                yield own
         finally:
             server.stop(0)
             thread.join(PATIENCE_SECONDS)

@@ -1,6 +1,5 @@
 """Several clients at once: none waits for another, and none is harmed by another."""
 
-import gc
 import json
 import logging
 import random
@@ -15,9 +14,19 @@ import pytest
 
 from kvstore.server.bodies import CompletionBody
 from kvstore.server.service import ServedModel
-from kvstore.server.worker import Job
 from tests.server import models
-from tests.server.running import PATIENCE_SECONDS, refused, running, saying, stepping, user, wait_until, watching
+from tests.server.running import (
+    PATIENCE_SECONDS,
+    connected,
+    refused,
+    running,
+    saying,
+    stepping,
+    user,
+    wait_until,
+    watching,
+)
+from tests.support.servers import kvstore_command, serving_process
 
 
 @pytest.fixture(scope="module")
@@ -146,8 +155,13 @@ def mixed_request(own, case):
 
 
 @pytest.mark.parametrize("requests", [200, pytest.param(2000, marks=pytest.mark.slow)])
-def test_32_clients_with_disconnects_malformed_bodies_and_a_full_cache(folder, requests, record_property):
-    with running(folder, "--max-tokens", 1024, "--prefix-cache-gb", 0.001) as own:
+def test_32_clients_with_disconnects_malformed_bodies_and_a_full_cache(folder, tmp_path, requests, record_property):
+    command = kvstore_command(folder, "--max-tokens", 1024, "--prefix-cache-gb", 0.001)
+    # In a process of its own, so that the clients' memory is not counted.
+    with (
+        serving_process(command, tmp_path / "log") as (client, process),
+        connected(folder, client.base_url.port) as own,
+    ):
         alone = [mixed_request(own, case) for case in range(requests // 5)]
 
         def one(number):
@@ -173,9 +187,8 @@ def test_32_clients_with_disconnects_malformed_bodies_and_a_full_cache(folder, r
             for quarter in range(4):
                 list(clients.map(one, range(quarter, requests, 4)))
                 wait_until(lambda: own.metric("open_choices") == own.metric("cache_bytes") == 0)
-                gc.collect()
-                resident.append(psutil.Process().memory_info().rss)
+                resident.append(psutil.Process(process.pid).memory_info().rss)
         record_property("resident_bytes", resident)
+        record_property("preemptions", own.metric("preemptions_total"))
         assert own.metric("requests_total", status="499") > 0 == own.metric("requests_total", status="500")
         assert resident[-1] - resident[1] < 8e6  # over the second half
-        assert sum(type(each) is Job for each in gc.get_objects()) < 32
