@@ -136,7 +136,7 @@ def mixed_request(own, case):
     text = chance.choice(["", "Rules. " * 20, "Other rules. " * 15]) + "".join(
         chance.choices("abc ", k=chance.randint(1, 90))
     )
-    count = chance.randint(1, 24)
+    count = chance.randint(1, 24) if case % 3 else 120  # long answers outgrow the room that they were given
     options = chance.choice(
         [{}, {}, {"stop": "e"}, {"frequency_penalty": 1}, {"n": 2}, {"extra_body": {"cache_salt": "s"}}]
     )
@@ -189,6 +189,6 @@ def test_32_clients_with_disconnects_malformed_bodies_and_a_full_cache(folder, t
                 wait_until(lambda: own.metric("open_choices") == own.metric("cache_bytes") == 0)
                 resident.append(psutil.Process(process.pid).memory_info().rss)
         record_property("resident_bytes", resident)
-        record_property("preemptions", own.metric("preemptions_total"))
+        assert own.metric("preemptions_total") > 0
         assert own.metric("requests_total", status="499") > 0 == own.metric("requests_total", status="500")
         assert resident[-1] - resident[1] < 8e6  # over the second half
