@@ -56,7 +56,7 @@ def default_max_tokens(model: Any, options: dict[str, Any], host_bytes: int, pre
         free = host_bytes - model.get_memory_footprint()
     else:
         free = host_bytes if offload else torch.cuda.mem_get_info(model.device)[0]
-    one_block: dict[str, Any] = {"block_size": _BLOCK_TOKENS, "exact_tokens": 0}
+    one_block: dict[str, Any] = {"block_size": _BLOCK_TOKENS, "exact_tokens": 0, "compile": False}
     patch(model, **options | one_block)
     block_bytes = PagedCache(model).prefill(model, [0]).stats().used_bytes
     # A quarter is left for activations, and the prefixes count for at most half.

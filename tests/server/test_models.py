@@ -10,6 +10,7 @@ import PIL.Image
 import pytest
 import torch
 import transformers
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from kvstore.cli import server as loading
 from kvstore.hf import PagedCache, patch
@@ -35,6 +36,13 @@ from tests.server.running import refused, running, user, wait_until
 def test_the_answer_is_the_stock_models(tmp_path, family, flags):
     with running(models.save(tmp_path, family=family), *flags.format(folder=tmp_path).split()) as own:
         assert [own.text("Hello. " * 9), own.text("Hello. " * 10)] == [own.stock_text("Hello. " * n) for n in (9, 10)]
+
+
+def test_quantized_weights_give_the_quantized_stock_models_answer(folder):
+    with running(folder, "--quantize", "int8") as own:
+        exact = own.stock_text(count=100)
+        quantize_(own.stock, Int8WeightOnlyConfig())
+        assert own.text(max_tokens=100) == own.stock_text(count=100) != exact
 
 
 def test_the_default_cache_takes_what_the_weights_and_prefixes_leave():
