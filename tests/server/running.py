@@ -139,7 +139,8 @@ class Steps:
     """Holds the scheduler at the start of each step."""
 
     def __init__(self):
-        self.turns, self.done, self.is_free = threading.Semaphore(0), threading.Semaphore(0), False
+        self.turns, self.done = threading.Semaphore(0), threading.Semaphore(0)
+        self.is_free = self.is_holding = False
 
     def run(self, count):
         for _ in range(count):
@@ -153,7 +154,9 @@ def stepping():
 
     def held_step(scheduler):
         if not steps.is_free:
+            steps.is_holding = True
             steps.turns.acquire()
+            steps.is_holding = False
         try:
             return step(scheduler)
         finally:

@@ -48,6 +48,7 @@ def test_a_short_request_behind_a_prompt_of_8000_tokens_starts_within_two_steps(
     wait_until(lambda: roomy.metric("open_choices") == roomy.metric("cache_bytes") == 0)
     with ThreadPoolExecutor(1) as thread, stepping() as steps, roomy.complete(str(before) * 8000, stream=True):
         steps.run(before)
+        wait_until(lambda: steps.is_holding)
         with watching("submit") as submitted:
             short = thread.submit(roomy.complete, "Hello", max_tokens=1)
             wait_until(lambda: submitted)
@@ -63,6 +64,7 @@ def test_a_client_that_leaves_frees_its_blocks_within_a_step(roomy, stream, leng
         with watching("cancel") as cancelled:
             with posted(roomy, {"prompt": "b" * length, "stream": stream, "cache_salt": str(stream)}):
                 steps.run(2)
+                wait_until(lambda: steps.is_holding)
                 before = roomy.metric("steps_total")
                 assert roomy.metric("cache_bytes") > 0
             wait_until(lambda: cancelled)
