@@ -1,7 +1,6 @@
 """The paged cache inside Hugging Face transformers models."""
 
 from kvstore.engine.prefixes.cache import PrefixCache
-from kvstore.engine.tokens import Tokens
 from kvstore.hf import requirement  # noqa: F401
 from kvstore.hf.cache import PagedCache
 from kvstore.hf.patch import patch, unpatch
@@ -9,4 +8,4 @@ from kvstore.hf.serving.batch import generate_batch
 from kvstore.hf.serving.scheduler import Scheduler
 from kvstore.hf.serving.scoring import score
 
-__all__ = ["PagedCache", "PrefixCache", "Scheduler", "Tokens", "generate_batch", "patch", "score", "unpatch"]
+__all__ = ["PagedCache", "PrefixCache", "Scheduler", "generate_batch", "patch", "score", "unpatch"]

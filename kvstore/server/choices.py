@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvstore.hf import Tokens
+from kvstore.engine.tokens import Tokens
 from kvstore.server.bodies import ToolCall
 from kvstore.server.grammars import CALL, END_CALL, END_THINK, THINK, Guide
 from kvstore.server.text import StopFinder, TextStream

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from kvstore.engine.tokens import Tokens
 from kvstore.errors import CacheFullError, UnsupportedModelError
-from kvstore.hf import Scheduler, Tokens
+from kvstore.hf import Scheduler
 from kvstore.server.errors import ApiError, log, reported
 
 _IDLE_SECONDS = 0.1  # between looks at whether to stop

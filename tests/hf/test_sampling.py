@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvstore
 from kvstore.engine.sampler import Sample, Sampler, Sampling
+from kvstore.engine.tokens import Tokens
 from kvstore.hf import PagedCache, Scheduler, generate_batch
 from tests.hf.models import VOCABULARY, assert_close, build, patched, stock, tokens, twins
 from tests.hf.test_scheduler import PROMPTS, STOPS, alone, drain
@@ -157,7 +158,7 @@ def test_a_prompts_log_probabilities_whatever_was_cached(family, first, new):
     generate_batch(model, [prompt], 1)
     expected = stock(family)(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)[max(first - 1, 0) :]
     for cache in (None, PagedCache(model).prefill(model, prompt)):
-        scheduler, answers = Scheduler(model, chunk_tokens=32), [kvstore.hf.Tokens() for _ in range(2)]
+        scheduler, answers = Scheduler(model, chunk_tokens=32), [Tokens() for _ in range(2)]
         scheduler.add(PROMPTS[0], 3, top_logprobs=5)
         scheduler.add(prompt, new, prompt_logprobs=first, top_logprobs=2, cache=cache)
         while scheduler:

@@ -101,18 +101,15 @@ class Scheduler(Engine):
         cache: PagedCache | None = None,
         cache_salt: str | None = None,
         prompt_logprobs: int | None = None,
-        **options: Any,
+        **generation_options: Any,
     ) -> int:
         """Queue a whole prompt and return its number. It starts from what it shares with `cache`, which stays as it is.
 
         The options are `generate`'s, `seed`, `logprobs`, `top_logprobs`, `logit_bias`, `presence_penalty` and
         `frequency_penalty`. Under `num_return_sequences`, the further sequences have the following numbers.
         """
-        return self.submit(
-            self.requests(
-                token_ids, cache, cache_salt, prompt_logprobs, None, {"max_new_tokens": max_new_tokens, **options}
-            )
-        )
+        options = {"max_new_tokens": max_new_tokens, **generation_options}
+        return self.submit(self.requests(token_ids, cache, cache_salt, prompt_logprobs, None, options))
 
     def requests(
         self, token_ids: Any, cache: Any, salt: Any, scores_from: Any, prompt_end: int | None, options: dict[str, Any]
