@@ -48,7 +48,7 @@ std::vector<Variant> find_variants() {
   found.push_back({"avx512", avx512_kernels});
   if (!__builtin_cpu_supports("avx512vnni")) return found;
   found.push_back({"avx512_vnni", avx512_vnni_kernels});
-  if (!__builtin_cpu_supports("avx512bf16")) return found;
+  if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi")) return found;
   found.push_back({"avx512_bf16", avx512_bf16_kernels});
 #ifdef KVSTORE_BUILDS_AMX
   if (gets_amx()) found.push_back({"avx512_amx", avx512_amx_kernels});

@@ -6,11 +6,12 @@
 namespace kvstore::cpu {
 namespace {
 
-/// Makes the compiler read row pointers where they are used. It would otherwise hoist more of them out of a loop
-/// than there are registers, and park them in vector registers.
-KVSTORE_INLINE const uint8_t* const* reloaded(const uint8_t* const* rows) {
-  asm volatile("" : "+r"(rows));
-  return rows;
+/// Makes the compiler work out addresses from `pointer` where they are used. It would otherwise hoist more of them out
+/// of a loop than there are registers, and park them in vector registers.
+template <class T>
+KVSTORE_INLINE T* reloaded(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
 /// With AVX-512, AMD's cores read fastest in few streams and into the L1, and Intel's in more streams and into the L2.
@@ -72,9 +73,55 @@ KVSTORE_INLINE void fill_addresses(const uint8_t* first, int64_t stride, int cou
   } while ((i += 4) < count);
 }
 
+/// Asks for one pool's part of the next tile: two halves side by side, or else a list of lines.
+class Fetcher {
+ public:
+  Fetcher() = default;
+  Fetcher(const uint8_t* first, const uint8_t* second, int64_t bytes)
+      : at_(first), end_(first + bytes), apart_(second - first) {}
+  Fetcher(const uint8_t* const* lines, int count)
+      : at_(reinterpret_cast<const uint8_t*>(lines)),
+        end_(reinterpret_cast<const uint8_t*>(lines + count)),
+        apart_(kListed) {}
+
+  bool is_done() const { return at_ >= end_; }
+
+  /// Asks for twice `kLines`, if any are left.
+  template <int kLines>
+  KVSTORE_INLINE void step() {
+    if (is_done()) return;
+    const uint8_t* at = reloaded(at_);
+    if (apart_ != kListed) [[likely]] {
+      const uint8_t* other = reloaded(at + apart_);
+      KVSTORE_UNROLL
+      for (int line = 0; line < 2 * kLines; ++line)
+        __builtin_prefetch((line % 2 == 0 ? at : other) + line / 2 * kLineBytes, 0, 3);
+      at_ = at + kLines * kLineBytes;
+    } else {
+      KVSTORE_UNROLL
+      for (int line = 0; line < 2 * kLines; ++line)
+        __builtin_prefetch(reinterpret_cast<const uint8_t* const*>(at)[line], 0, 3);
+      at_ = at + 2 * kLines * sizeof(at);
+    }
+  }
+
+  KVSTORE_INLINE void finish() {
+    while (!is_done()) step<2>();
+  }
+
+ private:
+  static constexpr int64_t kListed = 1;  // no two halves lie this far apart
+
+  const uint8_t* at_ = nullptr;  // in the first half, or in the list
+  const uint8_t* end_ = nullptr;
+  int64_t apart_ = 0;
+};
+
 class Lookahead {
  public:
-  Lookahead() : lines_(kMostLines + 2 * kMostPacedLines) {}
+  Lookahead() : lines_(kMostLines + 4 * kMostPacedLines) {
+    fill_addresses(line_at_hand(), 0, kMostPacedLines, lines_.data());
+  }
 
   void clear() { span_count_ = count_ = taken_ = 0; }
 
@@ -85,14 +132,20 @@ class Lookahead {
     count_ += lines;
   }
 
+  /// For rows that lie in two runs, which need no list.
+  Fetcher& halves(Side side) { return halves_[static_cast<int>(side)]; }
+
+  /// Hands over a side's halves, or else the lines up to `share` of the tile.
+  KVSTORE_INLINE Fetcher take(Side side, float share) {
+    if (!halves(side).is_done()) return std::exchange(halves(side), {});
+    const int first = taken_;
+    taken_ = greater(static_cast<int>(share * static_cast<float>(count_)), first);
+    return {&lines_[first], taken_ - first};
+  }
+
   /// Call after the last `add`.
-  void seal() {
-    if (span_count_ >= kTile) {
-      list_in_order();
-    } else {
-      list_as_streams();
-    }
-    fill_addresses(line_at_hand(), 0, kMostPacedLines, &lines_[count_]);
+  KVSTORE_INLINE void seal() {
+    if (span_count_ > 0) list();
   }
 
   /// Hands the lines up to `share` of the tile to a loop that will make at most `steps` steps. The last sixteenth is
@@ -130,6 +183,11 @@ class Lookahead {
   }
 
   const uint8_t* line_at_hand() const { return reinterpret_cast<const uint8_t*>(this); }
+
+  __attribute__((noinline)) void list() {
+    span_count_ >= kTile ? list_in_order() : list_as_streams();
+    fill_addresses(line_at_hand(), 0, 3 * kMostPacedLines, &lines_[count_]);
+  }
 
   /// Cuts the lines into streams, which take turns. The hardware fetches ahead within each page, and a single stream
   /// leaves a third of a core's bandwidth unused. Eight suit Intel's servers if each gets about a page.
@@ -178,6 +236,7 @@ class Lookahead {
 
   Span spans_[3 * kTile];  // at most a key, its centre and a value for each key
   int span_count_ = 0;
+  Fetcher halves_[2];  // by side
   Buffer<const uint8_t*> lines_;
   int count_ = 0;
   int taken_ = 0;

@@ -6,6 +6,9 @@
 namespace kvstore::cpu {
 namespace {
 
+/// With fewer rows, decoding a quantized tile costs more than products of bf16 save.
+[[maybe_unused]] constexpr int kFewestDecodedRows = 32;
+
 /// A rotated format stays rotated.
 class DecodedTile {
  public:
@@ -14,7 +17,6 @@ class DecodedTile {
         channels_(channels),
         stride_(pool.layout.padded_channels() + kLineBytes / 4),
         values_(kTile * stride_),
-        scales_(scale_count(pool.layout) * kTile),
         nibbles_(code_bits(pool.format) < 4 ? kTile * channels / 2 : 0) {}
 
   float* row(int t) const { return &values_[t * stride_]; }
@@ -22,12 +24,12 @@ class DecodedTile {
   /// As an f32 pool's rows.
   const uint8_t* const* rows() const { return rows_; }
 
-  void decode(const TileRows& source, int count) {
+  __attribute__((noinline)) void decode(const TileRows& source, int count) {
     for (int t = 0; t < kTile; ++t) rows_[t] = reinterpret_cast<const uint8_t*>(row(lesser(t, count - 1)));
     if (!is_read_in_place(pool_)) return decode_unevenly(source, count);
     with_format(pool_.format, [&](auto format) {
       if constexpr (is_quantized(format.value)) {
-        decode_codes(TileCodec<format.value>{source.rows, pool_.layout, scales_.data()}, count);
+        decode_codes<format.value>(source, count);
       } else {
         for (int t = 0; t < count; ++t) {
           float* out = row(t);
@@ -35,32 +37,41 @@ class DecodedTile {
         }
       }
     });
-    for (int t = 0; t < count && pool_.centred(); ++t) {
-      for (int c = 0; c < channels_; c += kLanes)
-        store(row(t) + c, load(row(t) + c) + load_f16(source.centres[t] + 2 * c));
-    }
   }
 
  private:
   template <Format kFormat>
-  void decode_codes(const TileCodec<kFormat> codec, int count) const {
+  void decode_codes(const TileRows& source, int count) const {
+    constexpr int kBits = code_bits(kFormat);
+    const RowLayout layout = pool_.layout;
     const int groups = channels_ / kGroup;
-    codec.unpack_scales();
-    if constexpr (code_bits(kFormat) <
-                  4) {  // all rows first, as a load cannot take its bytes from several recent stores
-      for (int i = 0; i < count * groups; ++i) {
-        uint32_t words[4];
-        read_nibbles<code_bits(kFormat)>(codec.rows[i / groups], codec.layout, i % groups, words);
-        for (int word = 0; word < 4; ++word) write_as(&nibbles_[16 * i + 4 * word], words[word]);
+    const auto for_each_row = [&](const auto& run) KVSTORE_INLINED {
+      for (int first = 0; first < count; first += source.runs[first]) {
+        for (int i = 0; i < source.runs[first]; ++i) run(first + i, source.rows[first] + i * layout.bytes, first);
       }
+    };
+    if constexpr (kBits < 4) {  // all rows first, as a load cannot take its bytes from several recent stores
+      for_each_row([&](int t, const uint8_t* stored, int /*first*/) KVSTORE_INLINED {
+        for (int group = 0; group < groups; ++group) {
+          uint32_t words[4];
+          read_nibbles<kBits>(stored, layout, group, words);
+          for (int word = 0; word < 4; ++word) write_as(&nibbles_[16 * (t * groups + group) + 4 * word], words[word]);
+        }
+      });
     }
-    for (int t = 0; t < count; ++t) {
+    for_each_row([&](int t, const uint8_t* stored, int first) KVSTORE_INLINED {
+      float* out = row(t);
       for (int group = 0; group < groups; ++group) {
         const uint8_t* codes =
-            code_bits(kFormat) < 4 ? &nibbles_[16 * (t * groups + group)] : codec.rows[t] + codec.codes_at(group);
-        codec.decode(t, group, codes, row(t) + group * kGroup);
+            kBits < 4 ? &nibbles_[16 * (t * groups + group)] : stored + layout.codes + group * code_bytes(kBits);
+        const float scale = read_scale<kFormat>(stored, group);
+        const float offset = has_minimum(kFormat) ? read_scale<kFormat>(stored, layout.groups + group)
+                                                  : scale * -float{zero_level(kFormat)};
+        decode_levels<kFormat>(stored, layout, group, codes, scale, offset, out + group * kGroup);
       }
-    }
+      for (int c = 0; c < channels_ && layout.header_bytes > 0; c += kLanes)
+        store(out + c, load(out + c) + load_f16(source.centres[first] + 2 * c));
+    });
   }
 
   /// Float rows that are not whole groups, or not contiguous.
@@ -84,7 +95,6 @@ class DecodedTile {
   int channels_;  // the leading ones that are wanted, in whole groups
   int stride_;    // padded, as a power of two would put a column of rows in a few cache sets
   Buffer<float> values_;
-  Buffer<float> scales_;
   Buffer<uint8_t> nibbles_;  // [kTile, groups, 16], for the formats that store fewer
   const uint8_t* rows_[kTile];
 };

@@ -11,16 +11,19 @@ class HeavyKeys {
  public:
   explicit HeavyKeys(int rows) : bars_(rows) { std::fill_n(bars_.data(), rows, -kInfinity); }
 
-  /// Adds `missed(t)` to each heavy one of a row's kTile `scores`, which `softmax` has yet to fold.
+  /// Adds `missed(t)` to each heavy one of a row's kTile `scores`, which `softmax` has yet to fold. Returns their
+  /// `top_of_tile`.
   template <class Missed>
-  KVSTORE_INLINE void correct(int row, float* scores, const OnlineSoftmax& softmax, const Missed& missed) {
+  KVSTORE_INLINE Vec correct(int64_t row, float* scores, const OnlineSoftmax& softmax, const Missed& missed) {
     const Vec top = top_of_tile(scores);
-    if (lanes_above(top, splat(bars_[row])) == 0) return;
-    bars_[row] = bar_for(scores, largest_of(top), softmax.state(row));
+    if (lanes_above(top, splat(bars_[row])) == 0) [[likely]]
+      return top;
+    bars_[row] = bar_for(scores, largest_of(top), softmax.state(static_cast<int>(row)));
     for (uint64_t heavy = scores_above(scores, bars_[row]); heavy != 0; heavy &= heavy - 1) {
       const int t = std::countr_zero(heavy);
       scores[t] += missed(t);
     }
+    return top_of_tile(scores);
   }
 
  private:

@@ -13,10 +13,8 @@ class PairScorer {
  public:
   /// Whether this is the fastest route that keeps the promised accuracy.
   static bool suits(const QueryParams& params, int rows) {
-    // With fewer rows, decoding and splitting a quantized tile costs more than the matrix registers save.
-    constexpr int kFewestSplitRows = 32;
     const Pool& pool = params.k_pool;
-    if (is_quantized(pool.format)) return kHasMatrices && rows >= kFewestSplitRows;
+    if (is_quantized(pool.format)) return kHasMatrices && rows >= kFewestDecodedRows;
     return rows > kDecodeRows && params.q.dtype == Dtype::kBf16 && pool.format == Format::kBf16 &&
            is_read_in_place(pool);
   }

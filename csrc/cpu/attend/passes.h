@@ -16,14 +16,49 @@ class Passes {
         scoring_(queries.params.scoring),
         positional_(needs_distances || scoring_.relative_keys || scoring_.alibi_slopes || scoring_.relative_buckets) {
     if (scoring_.exact.tokens) disputed_ = sequence_.disputed_keys(queries.block.first_token, queries.block.tokens);
+    if (modifies() || (scoring_.tree_mask && scoring_.window != 0) || queries.block.tokens == 0) return;
+    const auto seen_by = [&](int token) {
+      return sequence_.visible_places(queries.places[token], queries.places[token]).recent;
+    };
+    plain_ = seen_by(0).overlap(seen_by(queries.block.tokens - 1));
+    if (scoring_.tree_mask) plain_.end = lesser(plain_.end, sequence_.first_new_key());
+    if (disputed_.size() > 0) plain_.end = lesser(plain_.end, disputed_.begin);
   }
 
   /// Whether any score is changed, other than by hiding its key from all heads.
   bool modifies() const { return positional_ || scoring_.mask || scoring_.softcap != 0.0f; }
 
   /// Whether there is a mask, and it adds `value` to all of the tile's scores in every row.
-  bool mask_is_all(const KeyTile& tile, float value) const {
-    if (!scoring_.mask) return false;
+  bool mask_is_all(const KeyTile& tile, float value) const { return scoring_.mask && terms_are_all(tile, value); }
+
+  /// Earlier rows lie before the whole tile.
+  int first_row(const KeyTile& tile) const {
+    if (scoring_.lookahead < 0 || scoring_.tree_mask || !tile.consecutive || queries_.block.tokens == 1) return 0;
+    const int64_t tokens =
+        clamped<int64_t>(tile.keys[0] - scoring_.lookahead - queries_.places[0], 0, queries_.block.tokens - 1);
+    return static_cast<int>(tokens) * queries_.block.heads;
+  }
+
+  /// `scores` are those of `rows`, which are whole tokens.
+  KVSTORE_INLINE void apply(const KeyTile& tile, KeyRange rows, float* scores) {
+    if (tile.count < kTile || !tile.consecutive || tile.keys[0] < plain_.begin || tile.keys[kTile - 1] >= plain_.end)
+      apply_each(tile, rows, scores);
+  }
+
+  /// Calls `run(distance, begin, end)` for each run of the last tile's keys that share a row of a relative table.
+  template <class Run>
+  void for_distances(int64_t query_position, int64_t distances, const Run& run) const {
+    if (query_position - latest_ >= distances - 1) return run(distances - 1, 0, kTile);
+    for (int t = 0, end = 0; t < kTile; t = end) {
+      const int64_t distance = relative_distance(query_position, positions_[t], distances);
+      for (end = t + 1; end < kTile && relative_distance(query_position, positions_[end], distances) == distance;)
+        ++end;
+      run(distance, t, end);
+    }
+  }
+
+ private:
+  __attribute__((noinline)) bool terms_are_all(const KeyTile& tile, float value) const {
     const QueryBlock& block = queries_.block;
     const int tokens = scoring_.mask.tokens() == 1 ? 1 : block.tokens;
     const int heads = scoring_.mask.heads() == 1 ? 1 : block.heads;
@@ -39,16 +74,7 @@ class Passes {
     return true;
   }
 
-  /// Earlier rows lie before the whole tile.
-  int first_row(const KeyTile& tile) const {
-    if (scoring_.lookahead < 0 || scoring_.tree_mask || !tile.consecutive) return 0;
-    const int64_t tokens =
-        clamped<int64_t>(tile.keys[0] - scoring_.lookahead - queries_.places[0], 0, queries_.block.tokens - 1);
-    return static_cast<int>(tokens) * queries_.block.heads;
-  }
-
-  /// `scores` are those of `rows`, which are whole tokens.
-  void apply(const KeyTile& tile, KeyRange rows, float* scores) {
+  __attribute__((noinline)) void apply_each(const KeyTile& tile, KeyRange rows, float* scores) {
     const QueryBlock& block = queries_.block;
     const bool has_nodes =
         scoring_.tree_mask && (!tile.consecutive || tile.keys[tile.count - 1] >= sequence_.first_new_key());
@@ -81,19 +107,6 @@ class Passes {
     }
   }
 
-  /// Calls `run(distance, begin, end)` for each run of the last tile's keys that share a row of a relative table.
-  template <class Run>
-  void for_distances(int64_t query_position, int64_t distances, const Run& run) const {
-    if (query_position - latest_ >= distances - 1) return run(distances - 1, 0, kTile);
-    for (int t = 0, end = 0; t < kTile; t = end) {
-      const int64_t distance = relative_distance(query_position, positions_[t], distances);
-      for (end = t + 1; end < kTile && relative_distance(query_position, positions_[end], distances) == distance;)
-        ++end;
-      run(distance, t, end);
-    }
-  }
-
- private:
   /// Whether a query's window and causality leave a whole tile visible. False where unsure.
   bool shows_all(const KeyTile& tile, int token_index) const {
     const int64_t place = queries_.places[token_index];
@@ -217,6 +230,7 @@ class Passes {
   const Sequence& sequence_;
   const Scoring& scoring_;
   bool positional_;
+  KeyRange plain_;      // keys that all the queries see, with their scores as they are
   KeyRange disputed_;   // keys that only some of the queries read from their copies
   int64_t latest_ = 0;  // of the positions
   alignas(kLineBytes) int32_t places_[kTile];

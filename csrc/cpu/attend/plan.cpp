@@ -13,6 +13,9 @@ constexpr int kTaskRows = 288;
 constexpr int64_t kTasksPerSequence = 128;
 // Below this many keys a task's set-up and its first tile, which nothing prefetches, cost more than they gain.
 constexpr int64_t kFewestSplitKeys = 1024;
+// Quantized keys take longer to set up and less time to read. They are split more finely only to have a few tasks.
+constexpr int64_t kPackedSplitKeys = 8192;
+constexpr int64_t kFewestTasks = 16;
 // A bundle keeps all its tasks' state at hand, which pays only while that is small beside the keys that it reads.
 // Short tasks gain from a small one, as each has its first tile fetched by the one before.
 constexpr int kMostBundledHeads = 8;
@@ -39,10 +42,11 @@ KeySource part_of(const AttendParams& params, const QueryBlock& queries, KeySour
   return keys.list == nullptr ? all_of(keys.ranges) : keys;
 }
 
-/// Weights for values below 8 bits are rounded tile by tile, and heavy rotated keys are found so. Such tiles must hold
-/// the same keys whichever queries share the task, or a result would depend on where its prompt was cut.
+/// Quantized rows are read in place only in aligned tiles. Weights are also rounded tile by tile, and heavy keys found
+/// so. Tiles must therefore hold the same keys whichever queries share the task, or a result would depend on where its
+/// prompt was cut.
 void fix_tiles(const AttendParams& params, KeySource& keys) {
-  if (keys.list != nullptr || !(is_rotated(params.k_pool.format) || code_bits(params.v_pool.format) < 8)) return;
+  if (keys.list != nullptr || !(is_quantized(params.k_pool.format) || is_quantized(params.v_pool.format))) return;
   keys.is_aligned = true;
   const KeyRange recent = keys.ranges.recent;
   const int64_t sinks = params.scoring.window > 0 ? params.scoring.sink_tokens : 0;
@@ -56,7 +60,10 @@ void add_tasks(const AttendParams& params, const QueryBlock& queries, const KeyS
   const KeySource copies = params.scoring.exact.tokens ? part_of(params, queries, all, true) : KeySource{};
   fix_tiles(params, keys);
   const int64_t count = keys.share.size();
-  const int64_t wanted = clamped<int64_t>(kTasksPerSequence / blocks, 1, greater<int64_t>(count / kFewestSplitKeys, 1));
+  const bool is_packed = is_quantized(params.k_pool.format) && keys.list == nullptr;
+  const int64_t most = is_packed ? clamped(kFewestTasks / blocks, count / kPackedSplitKeys, count / kFewestSplitKeys)
+                                 : count / kFewestSplitKeys;
+  const int64_t wanted = clamped<int64_t>(kTasksPerSequence / blocks, 1, greater<int64_t>(most, 1));
   const auto each = round_up<int64_t>(greater<int64_t>(ceil_div(count, wanted), 1), kTile);
   const auto splits = static_cast<int>(greater<int64_t>(ceil_div(count, each), 1));
   if (splits > 1) plan.merges.push_back(std::ssize(plan.tasks));

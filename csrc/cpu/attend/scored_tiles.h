@@ -20,6 +20,7 @@ class ScoredTiles {
     const Pool* v_pool = nullptr;  // without it, a tile's `v` is not set
     bool needs_distances = false;  // see Passes
     bool side_by_side = false;     // see Bundle
+    bool packed_values = false;    // they are read by a PackedAdder
   };
 
   ScoredTiles(const Queries& queries, const KeySource& source, const Options& options)
@@ -48,11 +49,7 @@ class ScoredTiles {
     while (tile.keys.count > 0 && passes_.mask_is_all(tile.keys, -kInfinity));
     ahead.finish();
     ahead.clear();
-    if (tile.keys.count > 0) {
-      tile.k.locate(queries_.stored(queries_.params.k_pool), tile.keys, options_.side_by_side, ahead);
-      if (options_.v_pool != nullptr)
-        tile.v.locate(queries_.stored(*options_.v_pool), tile.keys, options_.side_by_side, ahead);
-    }
+    if (tile.keys.count > 0) locate(tile, ahead);
     ahead.seal();
   }
 
@@ -108,6 +105,22 @@ class ScoredTiles {
   const Passes& passes() const { return passes_; }
 
  private:
+  KVSTORE_INLINE void locate(Tile& tile, Lookahead& ahead) const {
+    const bool by_halves[2] = {tile.keys.consecutive && scorer_.packed() != nullptr,
+                               tile.keys.consecutive && options_.packed_values};
+    Slot starts[2];
+    for (int half = 0; half < 2 && (by_halves[0] || by_halves[1]); ++half)
+      starts[half] =
+          queries_.params.paging.slot_of(queries_.block.seq, tile.keys.keys[half * (kTile - 1)] & -kHeaderTokens);
+    const auto locate_in = [&](const Pool& pool, Side side, TileRows& rows) KVSTORE_INLINED {
+      if (by_halves[side == Side::kValues])
+        return rows.locate_halves(queries_.stored(pool), tile.keys, starts, ahead.halves(side));
+      rows.locate(queries_.stored(pool), tile.keys, options_.side_by_side, ahead);
+    };
+    locate_in(queries_.params.k_pool, Side::kKeys, tile.k);
+    if (options_.v_pool != nullptr) locate_in(*options_.v_pool, Side::kValues, tile.v);
+  }
+
   const Queries& queries_;
   Options options_;
   KeyWalk walk_;

@@ -1,11 +1,10 @@
 // Scaled products of a task's queries with a tile's keys, by the fastest route for the format and the row count.
 #pragma once
 
-#include "cpu/attend/byte_scores.h"
 #include "cpu/attend/decoded_tile.h"
+#include "cpu/attend/packed_scores.h"
 #include "cpu/attend/pair_scores.h"
 #include "cpu/attend/queries.h"
-#include "cpu/attend/word_scores.h"
 
 namespace kvstore::cpu {
 namespace {
@@ -54,13 +53,9 @@ class Scorer {
       for (int c = 0; c < channels_; c += kLanes) store(query + c, load(queries.row(r) + c) * params.scoring.scale);
       if (is_rotated(pool_.format) && !params.scoring.rope_cos) rotate(query, channels_);
     }
-    if (is_rotated(pool_.format) && !precise) {
+    if (is_quantized(pool_.format) && !precise && (is_rotated(pool_.format) || fits_16_bits())) {
       // What a score missed cannot be added once it is capped.
-      bytes_.emplace(pool_, prepared_.data(), rows_, params.scoring.softcap != 0.0f);
-      return;
-    }
-    if (is_quantized(pool_.format) && !precise && fits_16_bits()) {
-      words_.emplace(pool_, prepared_.data(), rows_);
+      packed_.emplace(pool_, prepared_.data(), rows_, params.scoring.softcap != 0.0f);
       return;
     }
     if (is_quantized(pool_.format) || !is_read_in_place(pool_) || params.scoring.rope_cos ||
@@ -75,9 +70,23 @@ class Scorer {
   }
 
   /// Fills `scores` [rows, kTile] from `first_row` on, for the tile's keys. Fetches the next tile up to `share`.
-  void score(const KeyTile& tile, const TileRows& stored, int first_row, float* scores, Lookahead& ahead, float share) {
-    if (bytes_) return bytes_->score(stored, tile.count, first_row, scores, ahead, share);
-    if (words_) return words_->score(stored, tile.count, first_row, scores, ahead, share);
+  KVSTORE_INLINE void score(const KeyTile& tile, const TileRows& stored, int first_row, float* scores, Lookahead& ahead,
+                            float share) {
+    if (packed_) return packed_->score(stored, tile.count, first_row, scores, ahead, share);
+    score_floats(tile, stored, first_row, scores, ahead, share);
+  }
+
+  /// The route by products of integers, if it was chosen.
+  const PackedScorer* packed() const { return packed_ ? &*packed_ : nullptr; }
+
+#ifdef KVSTORE_BF16_DOT
+  /// The route that can also score a band of rows at a time, if it was chosen.
+  PairScorer* pairs() { return pairs_ ? &*pairs_ : nullptr; }
+#endif
+
+ private:
+  __attribute__((noinline)) void score_floats(const KeyTile& tile, const TileRows& stored, int first_row, float* scores,
+                                              Lookahead& ahead, float share) {
 #ifdef KVSTORE_BF16_DOT
     if (pairs_) {
       pairs_->load_tile(stored, tile.count);
@@ -103,15 +112,6 @@ class Scorer {
     });
   }
 
-  /// The route whose scores are rough, if it was chosen.
-  const ByteScorer* bytes() const { return bytes_ ? &*bytes_ : nullptr; }
-
-#ifdef KVSTORE_BF16_DOT
-  /// The route that can also score a band of rows at a time, if it was chosen.
-  PairScorer* pairs() { return pairs_ ? &*pairs_ : nullptr; }
-#endif
-
- private:
   /// False if a query has a channel so large that most of its others would keep 5 bits or fewer beside it.
   bool fits_16_bits() const {
     constexpr float kMostRatio = 1024.0f;
@@ -156,8 +156,7 @@ class Scorer {
   int channels_;
   Buffer<float> prepared_;   // the queries as the chosen route wants them
   Buffer<int32_t> columns_;  // prefill: the tile transposed, [words, kTile]
-  std::optional<ByteScorer> bytes_;
-  std::optional<WordScorer> words_;
+  std::optional<PackedScorer> packed_;
   std::optional<DecodedTile> decoded_;
 #ifdef KVSTORE_BF16_DOT
   std::optional<PairScorer> pairs_;

@@ -16,13 +16,13 @@ class OnlineSoftmax {
     std::fill_n(sums_.data(), int64_t{rows} * kLanes, 0.0f);
   }
 
-  /// Replaces a row's kTile scores by weights. Where the maximum moves, rescales the row's `count` earlier `totals`.
+  /// Replaces a row's kTile scores by weights. `top` is their `top_of_tile`. Where the maximum moves, rescales the
+  /// row's `count` earlier `totals`.
   template <Weights kWeights = Weights::kExact>
-  KVSTORE_INLINE void fold(int64_t row, float* scores, float* totals, int count) {
-    const Vec top = top_of_tile(scores);
+  KVSTORE_INLINE void fold(int64_t row, float* scores, Vec top, float* totals, int count) {
     float max = maxima_[row];
     Vec sum = load(&sums_[row * kLanes]);
-    if (lanes_above(top, splat(max)) != 0) {
+    if (lanes_above(top, splat(kWeights == Weights::kRough ? max + kSlack : max)) != 0) [[unlikely]] {
       const float moved = largest_of(top);
       if (max != -kInfinity) {
         const Vec factor = exponential(splat(max - moved));
@@ -55,6 +55,9 @@ class OnlineSoftmax {
   SoftmaxState state(int row) const { return {maxima_[row], sum_of(load(&sums_[row * kLanes]))}; }
 
  private:
+  /// Weights that are scaled for each tile need no exact maximum. Scores may pass it by this much, so it seldom moves.
+  static constexpr float kSlack = 4.0f;
+
   Buffer<float> maxima_;
   Buffer<float> sums_;  // a vector for each row, summed only at the end
 };

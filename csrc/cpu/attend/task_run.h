@@ -20,12 +20,13 @@ class TaskRun {
         channels_(channels),
         width_(width),
         totals_(int64_t{queries_.rows} * width),
-        tiles_(
-            queries_, keys,
-            {is_precise(params), params.latent ? nullptr : &params.v_pool, params.relative_values.given, side_by_side}),
-        softmax_(queries_.rows),
-        values_(params, channels, queries_.rows, is_precise(params)) {
-    if (tiles_.scorer().bytes() != nullptr) heavy_.emplace(queries_.rows);
+        values_(params, channels, queries_.rows, is_precise(params)),
+        tiles_(queries_, keys,
+               {is_precise(params), params.latent ? nullptr : &params.v_pool, params.relative_values.given,
+                side_by_side, values_.takes_integers()}),
+        softmax_(queries_.rows) {
+    const PackedScorer* packed = tiles_.scorer().packed();
+    if (packed != nullptr && packed->is_rough()) heavy_.emplace(queries_.rows);
     std::fill_n(totals_.data(), int64_t{queries_.rows} * width, 0.0f);
   }
 
@@ -41,7 +42,6 @@ class TaskRun {
     const TileRows& values = params_.latent ? tile.k : tile.v;
     for (bool is_first = true; tiles_.score_band(ahead); is_first = false) {
       const KeyRange band = tiles_.band();
-      if (heavy_) correct_heavy_keys(band);
       fold(band, ahead);
       if (params_.relative_values) add_relative_values();
       if (is_first) values_.load_tile(values, tile.keys.count);
@@ -86,12 +86,6 @@ class TaskRun {
     return params.precise || (has_rotated && lesser<int64_t>(params.q.channels(), params.out.channels()) <= kGroup);
   }
 
-  void correct_heavy_keys(KeyRange band) {
-    const ByteScorer& scorer = *tiles_.scorer().bytes();
-    for (auto row = static_cast<int>(band.begin); row < band.end; ++row)
-      heavy_->correct(row, tiles_.scores(row), softmax_, [&](int t) { return scorer.missed(tiles_.tile().k, row, t); });
-  }
-
   void fold(KeyRange band, Lookahead& ahead) {
 #ifdef KVSTORE_BF16_DOT
     if (values_.takes_pairs()) return fold<Weights::kPairs>(band, ahead);
@@ -100,15 +94,18 @@ class TaskRun {
   }
 
   template <Weights kWeights>
-  void fold(KeyRange band, Lookahead& ahead) {
-    for (int64_t row = band.begin; row < band.end; ++row) {
-      if (kWeights != Weights::kPairs) ahead.nudge();
-      softmax_.fold<kWeights>(row, tiles_.scores(row), totals(row), width_);
+  __attribute__((noinline)) void fold(KeyRange band, Lookahead& ahead) {
+    float* scores = tiles_.scores(band.begin);
+    for (int64_t row = band.begin; row < band.end; ++row, scores += kTile) {
+      if (kWeights == Weights::kExact) ahead.nudge();
+      const auto missed = [&](int t) { return tiles_.scorer().packed()->missed(tiles_.tile().k, row, t); };
+      const Vec top = heavy_ ? heavy_->correct(row, scores, softmax_, missed) : top_of_tile(scores);
+      softmax_.fold<kWeights>(row, scores, top, totals(row), width_);
     }
   }
 
   /// They go to the second half of a row's totals, as the first may be rotated.
-  void add_relative_values() const {
+  __attribute__((noinline)) void add_relative_values() const {
     const Floats<3>& table = params_.relative_values;
     for (auto row = static_cast<int>(tiles_.band().begin); row < tiles_.band().end; ++row) {
       tiles_.passes().for_distances(queries_.position(row / queries_.block.heads), table.size[0],
@@ -127,9 +124,9 @@ class TaskRun {
   int channels_;
   int width_;
   Buffer<float> totals_;
+  ValueAdder values_;
   ScoredTiles tiles_;
   OnlineSoftmax softmax_;
-  ValueAdder values_;
   std::optional<HeavyKeys> heavy_;
   std::unique_ptr<TaskRun> copies_;
 };

@@ -1,9 +1,8 @@
 // Adds a tile's values, weighted, to each row's totals.
 #pragma once
 
-#include "cpu/attend/byte_values.h"
 #include "cpu/attend/decoded_tile.h"
-#include "cpu/attend/word_values.h"
+#include "cpu/attend/packed_values.h"
 #include "cpu/simd/pair_products.h"
 
 namespace kvstore::cpu {
@@ -49,23 +48,23 @@ class ValueAdder {
     const Format format = pool_.format;
     const bool may_round = !precise && !pool_.centred();
 #ifdef KVSTORE_BF16_DOT
-    // Quantized values lose far more than this rounding does; f16, f32 and centred keys would notice it.
-    bf16_pairs_ = params.q.dtype == Dtype::kBf16 && may_round && rows > kDecodeRows && !params.relative_values &&
-                  (format == Format::kBf16 || is_quantized(format));
+    // Quantized values lose far more than this rounding does; f16, f32 and centred keys would notice it. Below 8 bits,
+    // only matrix registers beat the products of bytes.
+    const bool gains = is_quantized(format) ? rows >= kFewestDecodedRows && (kHasMatrices || code_bits(format) == 8)
+                                            : rows > kDecodeRows && format == Format::kBf16;
+    bf16_pairs_ = gains && params.q.dtype == Dtype::kBf16 && may_round && !params.relative_values;
 #endif
-    if (ByteAdder::suits(format) && may_round && !bf16_pairs_) {
-      bytes_.emplace(pool_, channels);
-    } else if (rows > kDecodeRows || !is_read_in_place(pool_) || (is_quantized(format) && !may_round)) {
+    if (is_quantized(format) && may_round && !bf16_pairs_) {
+      packed_.emplace(pool_, channels);
+    } else if (rows > kDecodeRows || !is_read_in_place(pool_) || is_quantized(format)) {
       decoded_.emplace(pool_, channels);
-    } else if (is_quantized(format)) {
-      words_.emplace(pool_, channels);
     }
   }
 
   /// Whether the weights must be pairs of bf16.
   bool takes_pairs() const { return bf16_pairs_; }
   /// Whether they are rounded to integers.
-  bool takes_integers() const { return bytes_ || words_; }
+  bool takes_integers() const { return packed_.has_value(); }
 
   /// Call before a tile's first `add`.
   void load_tile(const TileRows& stored, int count) {
@@ -79,23 +78,13 @@ class ValueAdder {
   /// overwrite the weights.
   void add(const TileRows& stored, const KeyTile& keys, int rows, float* weights, float* totals, int64_t stride,
            Lookahead& ahead, float share) {
-    if (bytes_) return bytes_->add(stored, keys.lead(), rows, weights, totals, stride, ahead);
-    const int count = keys.count;
-    if (words_) return words_->add(stored, count, rows, weights, totals, stride, ahead);
-    if (!decoded_) return add_in_place(stored, count, rows, weights, totals, stride, ahead);
-    const WordMatrix values{decoded_->row(0), decoded_->stride()};
-#ifdef KVSTORE_BF16_DOT
-    if (bf16_pairs_) {
-      return multiply_pairs<true>({weights, kTile}, values, {0, rows}, channels_, round_up(count, 2 * kPairDepth) / 2,
-                                  1.0f, totals, stride, ahead, share);
-    }
-#endif
-    multiply_rows<FloatSum, true>({weights, kTile}, values, {0, rows}, channels_, count, 1.0f, totals, stride, ahead,
-                                  share);
+    if (packed_) return packed_->add(stored, keys, rows, weights, totals, stride, ahead);
+    add_floats(stored, keys.count, rows, weights, totals, stride, ahead, share);
   }
 
   /// Call after the last `add`: puts the channels of `totals` in order.
   void finish(float* totals, int64_t stride) const {
+    for (int row = 0; row < rows_ && packed_; ++row) packed_->finish(totals + row * stride);
     if (decoded_ || pool_.format != Format::kBf16) return;
     for (int row = 0; row < rows_; ++row) {
       for (float* pair = totals + row * stride; pair < totals + row * stride + channels_; pair += 2 * kLanes) {
@@ -109,6 +98,20 @@ class ValueAdder {
 
  private:
   static constexpr int kRows = 4;
+
+  __attribute__((noinline)) void add_floats(const TileRows& stored, int count, int rows, const float* weights,
+                                            float* totals, int64_t stride, Lookahead& ahead, float share) {
+    if (!decoded_) return add_in_place(stored, count, rows, weights, totals, stride, ahead);
+    const WordMatrix values{decoded_->row(0), decoded_->stride()};
+#ifdef KVSTORE_BF16_DOT
+    if (bf16_pairs_) {
+      return multiply_pairs<true>({weights, kTile}, values, {0, rows}, channels_, round_up(count, 2 * kPairDepth) / 2,
+                                  1.0f, totals, stride, ahead, share);
+    }
+#endif
+    multiply_rows<FloatSum, true>({weights, kTile}, values, {0, rows}, channels_, count, 1.0f, totals, stride, ahead,
+                                  share);
+  }
 
   void add_in_place(const TileRows& stored, int count, int row_count, const float* weights, float* totals,
                     int64_t stride, Lookahead& ahead) const {
@@ -141,8 +144,7 @@ class ValueAdder {
   int channels_;
   int rows_;
   std::optional<DecodedTile> decoded_;
-  std::optional<ByteAdder> bytes_;
-  std::optional<WordAdder> words_;
+  std::optional<PackedAdder> packed_;
   bool bf16_pairs_ = false;
 #ifdef KVSTORE_BF16_DOT
   [[maybe_unused]] MatrixLease lease_;

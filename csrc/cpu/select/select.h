@@ -226,7 +226,7 @@ class Choice {
       ScoredTiles tiles(queries, {{}, keys.data(), 1, {0, taken_.size()}}, {});
       tiles.for_each([&] {
         for (int64_t row = tiles.band().begin; row < tiles.band().end; ++row)
-          softmax.fold(row, tiles.scores(row), nullptr, 0);
+          softmax.fold(row, tiles.scores(row), top_of_tile(tiles.scores(row)), nullptr, 0);
       });
       for (int row = 0; row < queries.rows; ++row) states.push_back(softmax.state(row));
     }

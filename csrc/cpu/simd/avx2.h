@@ -19,12 +19,6 @@ KVSTORE_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 KVSTORE_INLINE Words load_bytes(const uint8_t* at) {
   return words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at))));
 }
-KVSTORE_INLINE Words load_byte_pairs(const uint8_t* low, const uint8_t* high) {
-  const __m256i both =
-      _mm256_blend_epi32(_mm256_set1_epi64x(read_as<int64_t>(low)), _mm256_set1_epi64x(read_as<int64_t>(high)), 0xcc);
-  const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x00010001 + static_cast<int32_t>(0x80088000);  // 0x80 gives 0
-  return words(_mm256_shuffle_epi8(both, raw(places)));
-}
 KVSTORE_INLINE Words load_halves(const uint8_t* at) { return words(_mm256_cvtepu16_epi32(load_16(at))); }
 KVSTORE_INLINE Vec load_f16(const uint8_t* at) { return _mm256_cvtph_ps(load_16(at)); }
 
@@ -47,10 +41,17 @@ KVSTORE_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Wor
   out[3] = words(_mm256_unpackhi_epi64(high[0], high[1]));
 }
 
+template <int kRun>
+KVSTORE_INLINE Words load_quads(const uint8_t* at, int64_t stride) {
+  if (kRun == 2) return words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(at)));
+  return words(_mm256_inserti128_si256(_mm256_castsi128_si256(load_16(at)), load_16(at + stride), 1));
+}
+
 KVSTORE_INLINE Words load_table(const uint8_t* at) { return words(_mm256_broadcastsi128_si256(load_16(at))); }
 KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return words(_mm256_shuffle_epi8(raw(table), raw(indices)));
 }
+KVSTORE_INLINE Words look_up_nibbles(Words table, Words bytes) { return look_up(table, bytes & 0x0f0f0f0f); }
 
 struct PairSum {
   Words sum{};
@@ -71,13 +72,6 @@ KVSTORE_INLINE Words add_quads(Words sums, Words a, Words b) {
 }
 KVSTORE_INLINE Words widen_quads(Words sums) { return words(_mm256_madd_epi16(raw(sums), _mm256_set1_epi16(1))); }
 
-KVSTORE_INLINE Words sum_quads(const Words (&x)[2]) {
-  return words(_mm256_blend_epi32(raw(x[0]), raw(x[1]), 0xf0)) +
-         words(_mm256_permute2x128_si256(raw(x[0]), raw(x[1]), 0x21));
-}
-
-KVSTORE_INLINE Vec swap_neighbours(Vec x) { return _mm256_shuffle_ps(x, x, 0xb1); }
-
 KVSTORE_INLINE void join_byte_sums(Words even, Words odd, Words (&out)[4]) {
   const __m256i low = _mm256_unpacklo_epi16(raw(even), raw(odd));
   const __m256i high = _mm256_unpackhi_epi16(raw(even), raw(odd));
@@ -92,13 +86,6 @@ KVSTORE_INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
   const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
   const __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
   return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
-}
-
-KVSTORE_INLINE Four largest_each(Vec a, Vec b, Vec c, Vec d) {
-  const __m256 ab = _mm256_max_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-  const __m256 cd = _mm256_max_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-  const __m256 all = _mm256_max_ps(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xee));
-  return _mm_max_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps(all, 1));
 }
 
 KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) {

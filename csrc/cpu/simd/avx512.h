@@ -1,5 +1,5 @@
-// Sixteen lanes on AVX-512 F, BW, DQ and VL; with KVSTORE_VNNI and KVSTORE_BF16_DOT, those extensions too.
-// portable.h documents the primitives.
+// Sixteen lanes on AVX-512 F, BW, DQ and VL; with KVSTORE_VNNI, KVSTORE_VBMI and KVSTORE_BF16_DOT, those extensions
+// too. portable.h documents the primitives.
 #pragma once
 
 #include "cpu/baseline.h"
@@ -19,13 +19,6 @@ KVSTORE_INLINE __m256i load_32(const uint8_t* at) { return _mm256_loadu_si256(re
 
 KVSTORE_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 KVSTORE_INLINE Words load_bytes(const uint8_t* at) { return words(_mm512_cvtepu8_epi32(load_16(at))); }
-KVSTORE_INLINE Words load_byte_pairs(const uint8_t* low, const uint8_t* high) {
-  const Words places =
-      Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + static_cast<int32_t>(0x80808000);  // 0x80 gives 0
-  const __m512i first = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_16(low)), raw(places));
-  return words(_mm512_mask_shuffle_epi8(first, 0x4444444444444444, _mm512_broadcast_i32x4(load_16(high)),
-                                        raw((places & 15) << 16)));
-}
 KVSTORE_INLINE Words load_halves(const uint8_t* at) { return words(_mm512_cvtepu16_epi32(load_32(at))); }
 KVSTORE_INLINE Vec load_f16(const uint8_t* at) { return _mm512_cvtph_ps(load_32(at)); }
 KVSTORE_INLINE Vec low_f16(Words x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(raw(x))); }
@@ -46,9 +39,25 @@ KVSTORE_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Wor
   out[3] = words(_mm512_unpackhi_epi64(high[0], high[1]));
 }
 
+template <int kRun>
+KVSTORE_INLINE Words load_quads(const uint8_t* at, int64_t stride) {
+  if (kRun == 4) return words(_mm512_loadu_si512(at));
+  if (kRun == 2) return words(_mm512_inserti64x4(_mm512_castsi256_si512(load_32(at)), load_32(at + stride), 1));
+  __m512i x = _mm512_inserti32x4(_mm512_castsi128_si512(load_16(at)), load_16(at + stride), 1);
+  x = _mm512_inserti32x4(x, load_16(at + 2 * stride), 2);
+  return words(_mm512_inserti32x4(x, load_16(at + 3 * stride), 3));
+}
+
 KVSTORE_INLINE Words load_table(const uint8_t* at) { return words(_mm512_broadcast_i32x4(load_16(at))); }
 KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return words(_mm512_shuffle_epi8(raw(table), raw(indices)));
+}
+KVSTORE_INLINE Words look_up_nibbles(Words table, Words bytes) {
+#ifdef KVSTORE_VBMI
+  return words(_mm512_permutexvar_epi8(raw(bytes), raw(table)));
+#else
+  return look_up(table, bytes & 0x0f0f0f0f);
+#endif
 }
 
 struct PairSum {
@@ -83,15 +92,6 @@ KVSTORE_INLINE Words add_quads(Words sums, Words a, Words b) {
 KVSTORE_INLINE Words widen_quads(Words sums) { return words(_mm512_madd_epi16(raw(sums), _mm512_set1_epi16(1))); }
 #endif
 
-KVSTORE_INLINE Words sum_quads(const Words (&x)[4]) {
-  const auto halve = [](Words a, Words b) KVSTORE_INLINED {
-    return words(_mm512_shuffle_i64x2(raw(a), raw(b), 0x88)) + words(_mm512_shuffle_i64x2(raw(a), raw(b), 0xdd));
-  };
-  return halve(halve(x[0], x[1]), halve(x[2], x[3]));
-}
-
-KVSTORE_INLINE Vec swap_neighbours(Vec x) { return _mm512_shuffle_ps(x, x, 0xb1); }
-
 #ifdef KVSTORE_BF16_DOT
 /// `sum` plus, per lane, the products of two pairs of bf16.
 KVSTORE_INLINE Vec add_bf16_pairs(Vec sum, Words a, Words b) {
@@ -119,14 +119,6 @@ KVSTORE_INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
   const __m512 all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
   const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
   return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
-}
-
-KVSTORE_INLINE Four largest_each(Vec a, Vec b, Vec c, Vec d) {
-  const __m512 ab = _mm512_max_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-  const __m512 cd = _mm512_max_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-  const __m512 all = _mm512_max_ps(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xee));
-  const __m256 half = _mm256_max_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps(all, 1));
-  return _mm_max_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1));
 }
 
 KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }

@@ -17,10 +17,6 @@ KVSTORE_INLINE Words load_bytes(const uint8_t* at) {
   const uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(read_as<uint32_t>(at)));
   return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
 }
-KVSTORE_INLINE Words load_byte_pairs(const uint8_t* low, const uint8_t* high) {
-  const auto four = [](const uint8_t* at) { return vreinterpret_u8_u32(vdup_n_u32(read_as<uint32_t>(at))); };
-  return vreinterpretq_s32_u16(vmovl_u8(vzip1_u8(four(low), four(high))));
-}
 KVSTORE_INLINE Words load_halves(const uint8_t* at) {
   return vreinterpretq_s32_u32(vmovl_u16(vreinterpret_u16_u8(vld1_u8(at))));
 }
@@ -38,10 +34,16 @@ KVSTORE_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Wor
   out[3] = vzip2q_s32(high[0], high[1]);
 }
 
+template <int kRun>
+KVSTORE_INLINE Words load_quads(const uint8_t* at, int64_t /*stride*/) {
+  return vreinterpretq_s32_u8(vld1q_u8(at));
+}
+
 KVSTORE_INLINE Words load_table(const uint8_t* at) { return vreinterpretq_s32_u8(vld1q_u8(at)); }
 KVSTORE_INLINE Words look_up(Words table, Words indices) {
   return vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(table), vreinterpretq_u8_s32(indices)));
 }
+KVSTORE_INLINE Words look_up_nibbles(Words table, Words bytes) { return look_up(table, bytes & 0x0f0f0f0f); }
 
 /// The two products of a pair stay apart until the total is taken.
 struct PairSum {
@@ -67,8 +69,6 @@ KVSTORE_INLINE Words add_quads(Words sums, Words a, Words b) {
   return vreinterpretq_s32_s16(vmlaq_s16(even, vreinterpretq_s16_u16(x >> 8), vshrq_n_s16(y, 8)));
 }
 KVSTORE_INLINE Words widen_quads(Words sums) { return vpaddlq_s16(vreinterpretq_s16_s32(sums)); }
-KVSTORE_INLINE Words sum_quads(const Words (&x)[1]) { return x[0]; }
-KVSTORE_INLINE Vec swap_neighbours(Vec x) { return vrev64q_f32(x); }
 
 KVSTORE_INLINE void join_byte_sums(Words even, Words odd, Words (&out)[4]) {
   const int16x8_t low = vzip1q_s16(vreinterpretq_s16_s32(even), vreinterpretq_s16_s32(odd));
@@ -80,8 +80,6 @@ KVSTORE_INLINE void join_byte_sums(Words even, Words odd, Words (&out)[4]) {
 }
 
 KVSTORE_INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
-
-KVSTORE_INLINE Four largest_each(Vec a, Vec b, Vec c, Vec d) { return vpmaxq_f32(vpmaxq_f32(a, b), vpmaxq_f32(c, d)); }
 
 KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) {
   return static_cast<uint32_t>(vaddvq_s32((a > b) & Words{1, 2, 4, 8}));

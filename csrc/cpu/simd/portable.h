@@ -17,9 +17,6 @@ KVSTORE_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
 // Loads of one element a lane, at any alignment.
 KVSTORE_INLINE Words load_bytes(const uint8_t* at) { return Words{at[0], at[1], at[2], at[3]}; }
-KVSTORE_INLINE Words load_byte_pairs(const uint8_t* low, const uint8_t* high) {
-  return load_bytes(low) | (load_bytes(high) << 16);
-}
 KVSTORE_INLINE Words load_halves(const uint8_t* at) {
   return Words{read_as<uint16_t>(at), read_as<uint16_t>(at + 2), read_as<uint16_t>(at + 4), read_as<uint16_t>(at + 6)};
 }
@@ -41,17 +38,26 @@ KVSTORE_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Wor
   }
 }
 
+/// Fills a vector with runs of `kRun` times 16 bytes that start `stride` apart.
+template <int kRun>
+KVSTORE_INLINE Words load_quads(const uint8_t* at, int64_t /*stride*/) {
+  return read_as<Words>(at);
+}
+
 /// 16 bytes, repeated to fill a vector.
 KVSTORE_INLINE Words load_table(const uint8_t* at) { return read_as<Words>(at); }
 
-/// Replaces each byte of `indices`, all below 16, by that byte of the 16 table bytes at the same place.
+/// Replaces each byte of `indices` below 16 by that byte of the 16 table bytes at the same place, and 0x80 by 0.
 KVSTORE_INLINE Words look_up(Words table, Words indices) {
   using Bytes = uint8_t __attribute__((vector_size(16)));
   const auto from = reinterpret_cast<Bytes>(table);
   auto bytes = reinterpret_cast<Bytes>(indices);
-  for (int i = 0; i < 16; ++i) bytes[i] = from[bytes[i]];
+  for (int i = 0; i < 16; ++i) bytes[i] = bytes[i] < 16 ? from[bytes[i]] : 0;
   return reinterpret_cast<Words>(bytes);
 }
+
+/// The same for the low four bits of each byte, in a table from `load_table`.
+KVSTORE_INLINE Words look_up_nibbles(Words table, Words bytes) { return look_up(table, bytes & 0x0f0f0f0f); }
 
 /// Per lane, a running sum of products of pairs of int16.
 struct PairSum {
@@ -83,12 +89,6 @@ KVSTORE_INLINE Words add_quads(Words sums, Words a, Words b) {
 /// Each lane's whole sum, as int32.
 KVSTORE_INLINE Words widen_quads(Words sums) { return (sums >> 16) + (((sums & 0xffff) ^ 0x8000) - 0x8000); }
 
-/// A quad is four lanes. Quad `i` of the result is the sum of the quads of `x[i]`.
-KVSTORE_INLINE Words sum_quads(const Words (&x)[1]) { return x[0]; }
-
-/// Lanes 0 and 1 change places, as do 2 and 3, and so on.
-KVSTORE_INLINE Vec swap_neighbours(Vec x) { return Vec{x[1], x[0], x[3], x[2]}; }
-
 /// `even` and `odd` hold 16-bit sums for the even and the odd bytes of a vector. Puts them in order, a lane each.
 /// In a vector of more than 32 bytes, bytes that lie 32 apart are added together.
 KVSTORE_INLINE void join_byte_sums(Words even, Words odd, Words (&out)[4]) {
@@ -100,16 +100,6 @@ KVSTORE_INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = Vec{a[0], b[0], a[1], b[1]} + Vec{a[2], b[2], a[3], b[3]};
   const Vec cd = Vec{c[0], d[0], c[1], d[1]} + Vec{c[2], d[2], c[3], d[3]};
   return Four{ab[0], ab[1], cd[0], cd[1]} + Four{ab[2], ab[3], cd[2], cd[3]};
-}
-
-/// The largest of each vector's lanes, where none is NaN.
-KVSTORE_INLINE Four largest_each(Vec a, Vec b, Vec c, Vec d) {
-  Four top = {a[0], b[0], c[0], d[0]};
-  for (int i = 1; i < kLanes; ++i) {
-    const Four next = {a[i], b[i], c[i], d[i]};
-    top = next > top ? next : top;
-  }
-  return top;
 }
 
 /// Bit `i` is set where lane `i` of `a` is greater than that of `b`.

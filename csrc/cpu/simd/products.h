@@ -54,7 +54,8 @@ KVSTORE_INLINE std::array<Four, kCount> multiply_centres(const float* queries, i
       for (size_t i = 0; i < kCount; ++i) values[i] = load_f16(centre(i) + 2 * c);
       KVSTORE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Vec query = load(queries + r * channels + c);
+        Vec query = load(queries + r * channels + c);
+        KVSTORE_PIN(query);
         KVSTORE_UNROLL
         for (size_t i = 0; i < kCount; ++i) sums[4 * i + r] = fma(query, values[i], sums[4 * i + r]);
       }

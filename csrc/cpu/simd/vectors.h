@@ -8,6 +8,7 @@ namespace {
 
 using Bytes = uint8_t __attribute__((vector_size(sizeof(Words))));
 using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
+using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
 using Unsigned = uint32_t __attribute__((vector_size(sizeof(Words))));
 
 constexpr int kTileVectors = kTile / kLanes;
