@@ -1,6 +1,7 @@
 """KVCache: checks each call, and hands it to the blocks, to retrieval or to the files."""
 
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
@@ -16,7 +17,7 @@ from .blocks.geometry import Geometry, dtype_of
 from .blocks.host import HOST
 from .blocks.pool import Pool, Storage
 from .blocks.sequences import Growth
-from .blocks.step import Span, Step, StepShape, state_of
+from .blocks.step import Freshness, Span, Step, StepShape, state_of
 from .errors import checked_int, checked_range, checked_start
 from .files.container import FilePath
 from .files.sequence import export_sequence, import_sequence, read_sequence_file, write_sequence_file
@@ -171,6 +172,9 @@ class KVCache:
         self.pool.reserve(1)
         spans = [Span.at_end(sequence, count, flag) for (sequence, count), flag in zip(growth, decode, strict=True)]
         step = Step(self.sequences, spans, writes, static)
+        step.freshness = Freshness()
+        for sequence, _ in growth:
+            sequence.watchers = (*(each for each in sequence.watchers if each()), weakref.ref(step.freshness))
         step.static, step.copy_blocks = static is not None, self.pool.copies.blocks if self.pool.copies else 0
         return self.retrieval.plan(step, self.retrieval.sparse) if self.retrieval else step
 
@@ -200,10 +204,12 @@ class KVCache:
         return value if self._caller_device == self.device else moved(value, self._caller_device)
 
     def _tokens_of(self, step: Step) -> int | None:
-        """Check a step, and return its number of tokens. Compiled code cannot depend on either."""
+        """Check a step, and return its number of tokens. Compiled code cannot depend on that number."""
         if not isinstance(step, Step):
             raise TypeError(f"step is {step!r}, but must come from extend or view")
         if torch.compiler.is_compiling():
+            if step.freshness.is_stale or step.owner is not self.sequences:
+                raise ValueError("step is stale, or another cache's: make a new one with extend or view")
             return None
         step.require_fresh(self.sequences)
         return step.shape.tokens

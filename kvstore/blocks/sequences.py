@@ -106,7 +106,10 @@ class Sequences:
         return sequence
 
     def note_change(self, sequence: Sequence) -> None:
-        sequence.version += 1
+        for watcher in sequence.watchers:
+            if freshness := watcher():
+                freshness.is_stale = True
+        sequence.version, sequence.watchers = sequence.version + 1, ()
         self.changes += 1
 
     def released_tokens(self, sequence: Sequence) -> range:

@@ -1,5 +1,6 @@
 """One forward pass's sequences, as the tensors that the operators take."""
 
+import weakref
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,12 @@ from .allocator import block_ids
 from .staging import Staging
 
 
+class Freshness:
+    """Compiled code can depend on a flag, where a version would recompile it at every step."""
+
+    is_stale = False
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     id: int
@@ -26,6 +33,7 @@ class Sequence:
     hole_start: int | None = None  # the sink blocks lack their tokens from here on: it was saved with smaller blocks
     stale_tail: bool = False  # the last block may hold tokens past `length`
     version: int = 0
+    watchers: tuple[weakref.ref[Freshness], ...] = ()  # of the steps that its next change makes stale
     holds_first_key: bool = True  # False for a later shard of a sequence, whose key 0 is no attention sink
     retrieval: RetrievalState | None = None
     copy: "Sequence | None" = None  # with `exact_tokens`: its first and latest tokens, in the pool of copies
@@ -86,6 +94,7 @@ class Step:
     exact_bounds: torch.Tensor | None = None
     exact_tokens: torch.Tensor | None = None
     query_first_keys: torch.Tensor | None = None  # [tokens], where padding or chunks shorten the window
+    freshness = Freshness()
     copy_blocks = 0  # of the pool of exact copies, when a static step was made
     sparse: Sparse | None = None  # the settings that it was planned under
     layer_choice: LayerChoice | None = None  # the latest, under `reuse_layers`

@@ -206,6 +206,28 @@ def test_a_step_goes_stale_when_one_of_its_sequences_changes(default_backend, ch
         batch.cache.attend(0, step, batch.queries(2))
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("static", [False, True])
+def test_compiled_code_refuses_a_stale_or_foreign_step_and_writes_nothing(default_backend, static, fullgraph):
+    batch, other = (Batch(default_backend, [40, 7], max_tokens=1024) for _ in range(2))
+    cache, graphs, tokens = batch.cache, [], batch.tokens(1)
+    torch.compiler.reset()
+    write = torch.compile(cache.update, fullgraph=fullgraph, backend=lambda graph, _: graphs.append(graph) or graph)
+    out = cache.static_step(1, 1, 64) if static else None
+    for seq in (0, 1, 0, 1):
+        step = cache.extend([seq], [1], out=out)
+        cache.fork(1 - seq)
+        write(0, step, *tokens)
+    assert len(graphs) == 1
+    cache.truncate(1, 2)
+    batch.append(1, *batch.tokens(20))
+    before = batch.stored()
+    for wrong in (step, other.cache.extend([1], [1])):
+        with pytest.raises(RuntimeError if fullgraph else ValueError, match=r"stale|another cache"):
+            write(0, wrong, *tokens)
+    assert_same(batch.stored(), before)
+
+
 def test_another_caches_step_is_refused(batch, default_backend):
     other = Batch(default_backend, [39, 6])
     with pytest.raises(ValueError, match="step"):
