@@ -175,9 +175,11 @@ def flash_attn_with_kvcache(
     if rotary_seqlens is not None:
         checks.ints("rotary_seqlens", rotary_seqlens, q, batch=packed.batch)
     scores = Scoring(softmax_scale, causal, window_size, softcap, None, attention_chunk, _packed_qv(qv, q, v_cache))
-    results = attend(packed, keys, scores, new, Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens))
-    out, lse = (x.unflatten(0, q.shape[:-2]) for x in results)
-    return (out, by_head(lse), lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
+    out, lse = attend(packed, keys, scores, new, Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens))
+    out = torch.unflatten(out, 0, q.shape[:-2])
+    if not return_softmax_lse:
+        return out
+    return out, by_head(lse.unflatten(0, q.shape[:-2])), lse.new_empty(0), lse.new_empty(0)
 
 
 def flash_attn_combine(

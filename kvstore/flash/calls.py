@@ -29,7 +29,8 @@ class Packed(NamedTuple):
 
     @classmethod
     def of_batch(cls, x: Tensor) -> "Packed":
-        return cls(x.flatten(0, 1), torch.arange(x.shape[0] + 1, dtype=torch.int32, device=x.device) * x.shape[1])
+        starts = torch.arange(x.shape[0] + 1, dtype=torch.int32, device=x.device)
+        return cls(x.flatten(0, 1), starts if x.shape[1] == 1 else starts * x.shape[1])
 
     @property
     def batch(self) -> int:
@@ -68,7 +69,7 @@ class Keys(NamedTuple):
             if each is not None:
                 checks.ints(name, each, like, batch=batch)
         if table is None:
-            table = (torch.arange(batch, dtype=torch.int32, device=like.device) if rows is None else rows)[:, None]
+            table = (torch.arange(batch, dtype=torch.int32, device=like.device) if rows is None else rows).unsqueeze(1)
         elif rows is None:
             checks.ints(table_name, table, like, batch=batch, pages=None)
         else:
@@ -180,7 +181,8 @@ def attend(
         new = Packed(_rotate(new[0], tables, first, 1, rotary.interleaved), new[0].starts), new[1]
     if keys.first is not None and keys.is_cache:
         lengths = checks.bounded("cache_leftpad", keys.first, lengths, lengths)
-    keys = keys._replace(lengths=lengths)
+    if lengths is not keys.lengths:
+        keys = keys._replace(lengths=lengths)
     try:
         if new is not None:
             _append(keys, *new)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ..native.formats import FLOAT_DTYPES, LARGEST_FLOAT32, LARGEST_HEAD_DIM
 
+_FLOATS = tuple(FLOAT_DTYPES.values())
+
 
 class ArgumentError(ValueError, RuntimeError):
     """flash-attn raises RuntimeError, so code that was written for it catches that."""
@@ -29,15 +31,16 @@ def _shape(
         raise ArgumentTypeError(f"{name} is {x.dtype}, but must be {' or '.join(map(str, dtypes))}")
     if x.device != q.device:
         raise ArgumentError(f"{name} is on {x.device}, but q is on {q.device}")
-    if x.ndim != len(sizes) or any(n is not None and n != x.shape[dim] for dim, n in enumerate(sizes.values())):
+    shape = x.shape
+    if len(shape) != len(sizes) or any(n is not None and n != shape[dim] for dim, n in enumerate(sizes.values())):
         wanted = ", ".join(label if n is None else f"{label} = {n}" for label, n in sizes.items())
         raise ArgumentError(f"{name} has shape {list(x.shape)}, but must be [{wanted}]")
-    return x.shape
+    return shape
 
 
 def floats(name: str, x: Tensor, q: Tensor, **sizes: int | None) -> torch.Size:
     """Return the shape of `x`, having matched it to `sizes`, in which `None` is any size."""
-    return _shape(name, x, q, tuple(FLOAT_DTYPES.values()), sizes)
+    return _shape(name, x, q, _FLOATS, sizes)
 
 
 def ints(name: str, x: Tensor, q: Tensor, **sizes: int | None) -> torch.Size:

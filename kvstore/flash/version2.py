@@ -58,9 +58,9 @@ def flash_attn_with_kvcache(
         k, v = checks.new_tokens(q, k_cache, v_cache, k, v, cache_seqlens, batch=batch, tokens=None)
         new = Packed.of_batch(k), v.flatten(0, 1)
     scores = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    results = attend(packed, keys, scores, new, Rotary(rotary_cos, rotary_sin, rotary_interleaved))
-    out, lse = (x.unflatten(0, (batch, queries)) for x in results)
-    return (out, _flash_lse(lse)) if return_softmax_lse else out
+    out, lse = attend(packed, keys, scores, new, Rotary(rotary_cos, rotary_sin, rotary_interleaved))
+    out = torch.unflatten(out, 0, (batch, queries))
+    return (out, _flash_lse(lse.unflatten(0, (batch, queries)))) if return_softmax_lse else out
 
 
 def flash_attn_varlen_func(
