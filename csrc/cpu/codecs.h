@@ -7,10 +7,16 @@
 namespace kvstore::cpu {
 namespace {
 
-/// Whether a pool's rows can be read where they lie, in whole vectors.
-KVSTORE_INLINE bool is_read_in_place(const Pool& pool) {
+/// Whether a pool's rows can be read where they lie, in steps of `channels`.
+KVSTORE_INLINE bool has_whole_steps(const Pool& pool, int channels) {
   return is_quantized(pool.format) ||
-         (pool.channels % kGroup == 0 && pool.channel_bytes == element_bytes(dtype_of(pool.format)));
+         (pool.channels % channels == 0 && pool.channel_bytes == element_bytes(dtype_of(pool.format)));
+}
+
+/// The same for decode on float rows. A short last group is read as the row's last kGroup channels, and so overlaps the
+/// one before it.
+KVSTORE_INLINE bool is_read_in_place(const Pool& pool) {
+  return !is_quantized(pool.format) && has_whole_steps(pool, 1) && pool.channels >= kGroup;
 }
 
 template <Format kFormat>

@@ -45,7 +45,9 @@ def test_any_number_of_query_heads_share_a_kv_head(backend, kv_dtype, heads, kv_
 
 
 @pytest.mark.parametrize("kv_dtype", FORMATS)
-@pytest.mark.parametrize(("head_dim", "v_head_dim"), [(1, 1), (7, 33), (59, 59), (192, 128), (256, 256), (576, 576)])
+@pytest.mark.parametrize(
+    ("head_dim", "v_head_dim"), [(1, 1), (7, 33), (40, 72), (80, 112), (59, 59), (192, 128), (256, 256), (576, 576)]
+)
 @pytest.mark.emulated
 def test_head_sizes_from_1_to_576(backend, kv_dtype, head_dim, v_head_dim):
     Batch(backend, [100, 45], kv_dtype, head_dim=head_dim, v_head_dim=v_head_dim).check([1, 37])

@@ -30,7 +30,7 @@ def test_unused_slots_and_free_blocks_may_hold_nan(backend, kv_dtype):
 
 @pytest.mark.parametrize("kv_dtype", FORMATS)
 @pytest.mark.parametrize("count", [1, 40])
-@pytest.mark.parametrize("head_dim", [20, 64])
+@pytest.mark.parametrize("head_dim", [20, 64, 80])
 def test_other_heads_and_sequences_may_hold_nan(backend, kv_dtype, count, head_dim):
     batch = Batch(backend, kv_dtype=kv_dtype, head_dim=head_dim)
     (k, v), q = batch.tokens(75), batch.queries(count)

@@ -26,7 +26,7 @@ class DecodedTile {
 
   __attribute__((noinline)) void decode(const TileRows& source, int count) {
     for (int t = 0; t < kTile; ++t) rows_[t] = reinterpret_cast<const uint8_t*>(row(lesser(t, count - 1)));
-    if (!is_read_in_place(pool_)) return decode_unevenly(source, count);
+    if (!has_whole_steps(pool_, kGroup)) return decode_unevenly(source, count);
     with_format(pool_.format, [&](auto format) {
       if constexpr (is_quantized(format.value)) {
         decode_codes<format.value>(source, count);

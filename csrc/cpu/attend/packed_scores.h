@@ -298,8 +298,7 @@ class PackedScorer {
         }
         const auto add_rows = [&](auto products, int first, const float* from) KVSTORE_INLINED {
           const int32_t* terms = first_terms;
-          int64_t at = t * kSpan;
-          const auto add_block = [&](auto block) KVSTORE_INLINED {
+          const auto add_block = [&](auto block, int64_t at) KVSTORE_INLINED {
             Words totals[block.value][kHeld];
             Words fine[block.value][kHeld];
             multiply<kFormat, kSpan>(levels, terms, first, totals);
@@ -324,10 +323,12 @@ class PackedScorer {
           };
           // It takes eight sums to hide the latency of VNNI's products.
           constexpr int kBlock = kNarrowQuads ? 1 : 4 / products.value;
+          int64_t at = t * kSpan;
           KVSTORE_PRAGMA(GCC unroll 1)
-          while (kBlock > 1 && at + (kBlock - 1) * kRowFloats < floats) add_block(Constant<kBlock>{});
+          for (; kBlock > 1 && at + (kBlock - 1) * kRowFloats < floats; at += kBlock * kRowFloats)
+            add_block(Constant<kBlock>{}, at);
           KVSTORE_PRAGMA(GCC unroll 1)
-          while (at < floats) add_block(Constant<1>{});
+          for (; at < floats; at += kRowFloats) add_block(Constant<1>{}, at);
         };
         if constexpr (Own::kInPairs) {
           KVSTORE_UNROLL

@@ -16,7 +16,7 @@ class PairScorer {
     const Pool& pool = params.k_pool;
     if (is_quantized(pool.format)) return kHasMatrices && rows >= kFewestDecodedRows;
     return rows > kDecodeRows && params.q.dtype == Dtype::kBf16 && pool.format == Format::kBf16 &&
-           is_read_in_place(pool);
+           has_whole_steps(pool, 8);
   }
 
   explicit PairScorer(const Queries& queries)
@@ -24,9 +24,11 @@ class PairScorer {
         channels_(queries.channels),
         terms_(terms_for(queries.params)),
         words_(terms_ * channels_ / 2),
+        stored_words_(terms_ > 1 ? words_ : queries.params.k_pool.channels / 2),
         queries_(int64_t{rows_} * words_),
         columns_(words_ * kTile) {
     const QueryParams& params = queries.params;
+    std::fill(&columns_[stored_words_ * kTile], &columns_[words_ * kTile], 0);
     if (terms_ > 1) {
       decoded_.emplace(params.k_pool, channels_);
       split_ = Buffer<int32_t>(words_ * kTile);
@@ -52,7 +54,7 @@ class PairScorer {
       for (int t = 0; t < kTile; ++t)
         split_rows[t] = reinterpret_cast<const uint8_t*>(&split_[lesser(t, count - 1) * words_]);
     }
-    transpose_rows(decoded_ ? split_rows : stored.rows, words_, columns_.data());
+    transpose_rows(decoded_ ? split_rows : stored.rows, stored_words_, columns_.data());
   }
 
   /// Fills `scores` with those of `rows` for the loaded tile, and fetches the next one up to `share`.
@@ -82,7 +84,8 @@ class PairScorer {
   int rows_;
   int channels_;
   int terms_;
-  int words_;  // of a row, over all terms
+  int words_;         // of a row, over all terms
+  int stored_words_;  // those that are not padding
   float factor_ = 1.0f;
   Buffer<int32_t> queries_;  // [rows, words]
   Buffer<int32_t> columns_;  // the tile transposed, [words, kTile]

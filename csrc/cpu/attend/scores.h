@@ -15,11 +15,13 @@ template <Format kFormat, int kRows>
 __attribute__((noinline)) void dot_rows(const float* queries, int channels, const uint8_t* const* keys, int count,
                                         float* scores, Lookahead& ahead, float share) {
   constexpr int kKeys = kRows * 5 < kRegisters ? 4 : 2;
-  auto pacer = ahead.pace<lines_for(kFormat, kKeys * kGroup)>(share, ceil_div(count, kKeys) * (channels / kGroup));
+  auto pacer =
+      ahead.pace<lines_for(kFormat, kKeys * kGroup)>(share, ceil_div(count, kKeys) * ceil_div(channels, kGroup));
   for (int t = 0; t < count; t += kKeys) {
     Vec sums[kRows * kKeys] = {};
     const float* query = queries;
-    for (int64_t group = 0; group < channels; group += kGroup) {
+    for (int64_t next = 0; next < channels; next += kGroup) {
+      const int64_t group = lesser<int64_t>(next, channels - kGroup);
       pacer.step();
       KVSTORE_UNROLL
       for (int vector = 0; vector < kGroup / kLanes; ++vector, query += kDecodeRows * kLanes) {
@@ -58,10 +60,9 @@ class Scorer {
       packed_.emplace(pool_, prepared_.data(), rows_, params.scoring.softcap != 0.0f);
       return;
     }
-    if (is_quantized(pool_.format) || !is_read_in_place(pool_) || params.scoring.rope_cos ||
-        (rows_ > kDecodeRows && pool_.format != Format::kF32)) {
-      decoded_.emplace(pool_, channels_);
-    }
+    const bool in_place =
+        rows_ > kDecodeRows ? pool_.format == Format::kF32 && has_whole_steps(pool_, kGroup) : is_read_in_place(pool_);
+    if (!in_place || params.scoring.rope_cos) decoded_.emplace(pool_, channels_);
     if (rows_ > kDecodeRows) {
       columns_ = Buffer<int32_t>(channels_ * kTile);
     } else {
@@ -105,8 +106,8 @@ class Scorer {
       if constexpr (!is_quantized(format.value)) {
         for_row_blocks<4>(first_row, rows_, [&](auto count, int row) {
           dot_rows<decltype(format)::value, count.value>(
-              &prepared_[row * kLanes], channels_, keys, tile.count, scores + row * kTile, ahead,
-              share * static_cast<float>(row + count.value) / static_cast<float>(rows_));
+              &prepared_[row * kLanes], decoded_ ? channels_ : pool_.channels, keys, tile.count, scores + row * kTile,
+              ahead, share * static_cast<float>(row + count.value) / static_cast<float>(rows_));
         });
       }
     });
@@ -128,7 +129,10 @@ class Scorer {
   void lay_out_for_dot() {
     const bool paired = !decoded_ && pool_.format == Format::kBf16;
     Buffer<float> laid_out(kDecodeRows * channels_);
+    const int overlap = decoded_ ? 0 : channels_ - pool_.channels;
     for (int r = 0; r < rows_; ++r) {
+      if (float* last = &prepared_[(r + 1) * channels_ - kGroup]; overlap > 0)
+        std::rotate(last, last + kGroup - overlap, last + kGroup);  // the zeros meet the channels that come again
       for (int c = 0; c < channels_; c += 2 * kLanes) {
         const float* in = &prepared_[r * channels_ + c];
         float* out = &laid_out[c * kDecodeRows + r * kLanes];

@@ -56,7 +56,7 @@ class ValueAdder {
 #endif
     if (is_quantized(format) && may_round && !bf16_pairs_) {
       packed_.emplace(pool_, channels);
-    } else if (rows > kDecodeRows || !is_read_in_place(pool_) || is_quantized(format)) {
+    } else if (rows > kDecodeRows || !is_read_in_place(pool_)) {
       decoded_.emplace(pool_, channels);
     }
   }
@@ -85,19 +85,23 @@ class ValueAdder {
   /// Call after the last `add`: puts the channels of `totals` in order.
   void finish(float* totals, int64_t stride) const {
     for (int row = 0; row < rows_ && packed_; ++row) packed_->finish(totals + row * stride);
-    if (decoded_ || pool_.format != Format::kBf16) return;
-    for (int row = 0; row < rows_; ++row) {
-      for (float* pair = totals + row * stride; pair < totals + row * stride + channels_; pair += 2 * kLanes) {
+    for (int row = 0; row < rows_ && !packed_ && !decoded_; ++row) {
+      float* const end = totals + row * stride + channels_;
+      for (float* pair = end - channels_; pair < end && pool_.format == Format::kBf16; pair += 2 * kLanes) {
         const Vec even = load(pair);
         const Vec odd = load(pair + kLanes);
-        KVSTORE_UNROLL
-        for (int lane = 0; lane < kLanes; ++lane) pair[2 * lane] = even[lane], pair[2 * lane + 1] = odd[lane];
+        store(pair, shuffle<Words>(even, odd, [](int i) { return i % 2 * kLanes + i / 2; }));
+        store(pair + kLanes, shuffle<Words>(even, odd, [](int i) { return i % 2 * kLanes + (kLanes + i) / 2; }));
       }
+      if (overlap() > 0) std::fill(std::copy(end - kGroup + overlap(), end, end - kGroup), end, 0.0f);
     }
   }
 
  private:
   static constexpr int kRows = 4;
+
+  /// Of the last group with the one before it, in rows that are read in place.
+  int overlap() const { return greater(channels_ - pool_.channels, 0); }
 
   __attribute__((noinline)) void add_floats(const TileRows& stored, int count, int rows, const float* weights,
                                             float* totals, int64_t stride, Lookahead& ahead, float share) {
@@ -123,7 +127,8 @@ class ValueAdder {
         for_row_blocks<kRows>(0, row_count, [&](auto rows, int row) {
           int channel = 0;
           const auto add_while_whole = [&](auto vectors) {
-            const int whole = (channels_ - channel) / (vectors.value * kLanes) * (vectors.value * kLanes);
+            const int whole = (lesser(channels_, pool_.channels / kGroup * kGroup) - channel) /
+                              (vectors.value * kLanes) * (vectors.value * kLanes);
             if (whole == 0) return;
             add_rows<kFormat, decltype(rows)::value, vectors.value>(
                 stored.rows, count, {channel, channel + whole}, weights + row * kTile, totals + row * stride, stride,
@@ -135,6 +140,10 @@ class ValueAdder {
           if constexpr (kWidest > 4) add_while_whole(Constant<8>{});
           if constexpr (kWidest > 2) add_while_whole(Constant<4>{});
           if constexpr (kWidest == 2 || 4 * kLanes > kGroup) add_while_whole(Constant<2>{});
+          if (overlap() == 0) return;
+          add_rows<kFormat, decltype(rows)::value, lesser(kWidest, kGroup / kLanes)>(
+              stored.rows, count, {pool_.channels - kGroup, pool_.channels}, weights + row * kTile,
+              totals + row * stride + overlap(), stride, ahead, share += kGroup * part);
         });
       }
     });
