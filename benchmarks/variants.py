@@ -114,7 +114,7 @@ def _retrieval(suite: Suite, shape: Shape, least_speed: float, **more_cases: par
 
 def sparse(suite: Suite) -> None:
     """Retrieval with a budget of 4,096 at 131,072 tokens, selection included."""
-    ms = _retrieval(suite, LONG, 6, **{READ: partial(limit.read, LONG.bf16_bytes)})
+    ms = _retrieval(suite, LONG, 7, **{READ: partial(limit.read, LONG.bf16_bytes)})
     suite.at_most("sparse time over reading the bf16 cache", ms["kvstore sparse"] / ms[READ], 1 / 6)
 
 
