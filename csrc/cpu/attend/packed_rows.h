@@ -57,23 +57,45 @@ class TilePacker {
         last_half_(pool.row({pool.blocks - 1, pool.block_size - PackedTile::kHalf}, pool.heads - 1) - sizeof(Words)) {}
 
   /// Whole halves are read in place. Any other tile is copied to the places from `lead` on, among rows of zeros.
-  KVSTORE_INLINE PackedTile pack(const TileRows& tile, int count, int lead) {
+  KVSTORE_INLINE PackedTile pack(const TileRows& tile, int count, int lead, Fetcher& fetcher) {
     constexpr int kHalf = PackedTile::kHalf;
     if (count == kTile && tile.runs[0] == kHalf && tile.runs[kHalf] == kHalf && tile.rows[0] <= last_half_ &&
         tile.rows[kHalf] <= last_half_) {
       return {{tile.rows[0], tile.rows[kHalf]}};
     }
-    copy(tile, count, lead);
+    fetcher = copy(tile, count, lead, fetcher);
     return {{copy_.data(), &copy_[kHalf * row_bytes_]}};
   }
 
  private:
-  __attribute__((noinline)) void copy(const TileRows& tile, int count, int lead) {
-    const int64_t size = kTile * row_bytes_ + int64_t{sizeof(Words)};
+  /// Rows are copied in pieces of a fixed size, as a call would cost more than a row does.
+  static constexpr int64_t kPieceBytes = lesser<int64_t>(sizeof(Words), 32);
+
+  KVSTORE_INLINE static void move_piece(const uint8_t* in, uint8_t* out) {
+    using Piece = int32_t __attribute__((vector_size(kPieceBytes)));
+    const auto piece = load_as<Piece>(in);
+    __builtin_memcpy(out, &piece, sizeof(piece));
+  }
+
+  __attribute__((noinline)) Fetcher copy(const TileRows& tile, int count, int lead, Fetcher fetcher) {
+    const int64_t row_bytes = row_bytes_;
+    const int64_t size = kTile * row_bytes + int64_t{sizeof(Words)};
     if (copy_.data() == nullptr) copy_ = Buffer<uint8_t>(size);
-    uint8_t* out = std::fill_n(copy_.data(), lead * row_bytes_, 0);
-    for (int t = 0; t < count; t += tile.runs[t]) out = std::copy_n(tile.rows[t], tile.runs[t] * row_bytes_, out);
+    uint8_t* out = std::fill_n(copy_.data(), lead * row_bytes, 0);
+    for (int t = 0; t < count; t += tile.runs[t]) {
+      fetcher.step<1>();
+      const uint8_t* in = tile.rows[t];
+      const int64_t bytes = tile.runs[t] * row_bytes;
+      if (bytes < kPieceBytes) {
+        memcpy(out, in, bytes);
+      } else {
+        for (int64_t at = 0; at < bytes - kPieceBytes; at += kPieceBytes) move_piece(in + at, reloaded(out) + at);
+        move_piece(in + bytes - kPieceBytes, out + bytes - kPieceBytes);
+      }
+      out += bytes;
+    }
     std::fill(out, &copy_[size], 0);
+    return fetcher;
   }
 
   int64_t row_bytes_;

@@ -41,7 +41,8 @@ class PackedScorer {
 
   /// Fills `scores` [rows, kTile] from `first_row` on, and fetches the next tile up to `share`.
   void score(const TileRows& tile, int count, int first_row, float* scores, Lookahead& ahead, float share) {
-    const PackedTile packed = packer_.pack(tile, count, 0);
+    Fetcher fetcher = ahead.take(Side::kKeys, share);
+    const PackedTile packed = packer_.pack(tile, count, 0, fetcher);
     for (int row = first_row; row < rows_; row += kSharingRows) {
       const int end = lesser(row + kSharingRows, rows_);
       if (!pool_.centred()) {
@@ -49,9 +50,9 @@ class PackedScorer {
       } else if (count == kTile && tile.runs[0] == kHalf && tile.runs[kHalf] == kHalf) {
         score_halves(tile, row, end, scores);
       } else {
-        score_centres(tile, count, row, end, scores);
+        fetcher = score_centres(tile, count, row, end, scores, fetcher);
       }
-      (this->*kernel_)(packed, count, row, end, scores, ahead.take(Side::kKeys, share));
+      (this->*kernel_)(packed, count, row, end, scores, std::exchange(fetcher, {}));
     }
   }
 
@@ -369,10 +370,11 @@ class PackedScorer {
   }
 
   /// Starts each score at the query times its key's centre, in float32, as centres can be far larger than the rest.
-  __attribute__((noinline)) void score_centres(const TileRows& tile, int count, int first_row, int end_row,
-                                               float* scores) const {
+  __attribute__((noinline)) Fetcher score_centres(const TileRows& tile, int count, int first_row, int end_row,
+                                                  float* scores, Fetcher fetcher) const {
     const int64_t channels = int64_t{groups_} * kGroup;
     for (int t = 0; t < count;) {
+      fetcher.step<3>();
       // Two runs of keys at a time. The second may be empty.
       const int middle = t + tile.runs[t];
       const int bounds[3] = {t, middle, middle < count ? middle + tile.runs[middle] : middle};
@@ -380,13 +382,20 @@ class PackedScorer {
       for_row_blocks<4>(first_row, end_row, [&](auto rows, int row) {
         const auto products =
             multiply_centres<rows.value, 2>(queries_ + row * channels, channels, [&](size_t i) { return centres[i]; });
+        const bool are_single = bounds[2] == t + 2 && middle == t + 1;
         KVSTORE_UNROLL
         for (int i = 0; i < 2 * rows.value; ++i) {
-          fill_run(products[i % 2][i / 2], bounds[i % 2], bounds[i % 2 + 1], scores + (row + i / 2) * kTile);
+          float* out = scores + (row + i / 2) * kTile;
+          if (are_single) {
+            out[t + i % 2] = products[i % 2][i / 2];
+          } else {
+            fill_run(products[i % 2][i / 2], bounds[i % 2], bounds[i % 2 + 1], out);
+          }
         }
       });
       t = bounds[2];
     }
+    return fetcher;
   }
 
   /// The same where each half has one centre.

@@ -34,8 +34,9 @@ class PackedAdder {
            Lookahead& ahead) {
     const int lead = keys.lead();
     if (lead > 0) move_up(weights, rows, lead);
-    (this->*kernel_)(packer_.pack(stored, keys.count, lead), rows, weights, totals, stride,
-                     ahead.take(Side::kValues, 1.0f));
+    Fetcher fetcher = ahead.take(Side::kValues, 1.0f);
+    const PackedTile tile = packer_.pack(stored, keys.count, lead, fetcher);
+    (this->*kernel_)(tile, rows, weights, totals, stride, fetcher);
   }
 
   /// Puts a row's channels in order. Until then, the groups of a span take turns at each four.

@@ -160,11 +160,12 @@ struct TileRows {
       const bool is_alone = !tile.consecutive || (key == 0 && pool.centred());
       run = is_alone ? 1 : lesser(tile.count - t, kHeaderTokens - key % kHeaderTokens);
       rows[t] = pool.row(slot, stored.head);
-      centres[t] = pool.centre(slot, stored.head, key == 0);
+      if (ahead != nullptr) ahead->add(rows[t], run * int64_t{pool.layout.bytes});
+      if (pool.centred()) {
+        centres[t] = pool.centre(slot, stored.head, key == 0);
+        if (ahead != nullptr) ahead->add(centres[t], pool.layout.header_bytes / 2);
+      }
       runs[t] = static_cast<uint8_t>(run);
-      if (ahead == nullptr) continue;
-      if (pool.centred()) ahead->add(centres[t], pool.layout.header_bytes / 2);
-      ahead->add(rows[t], run * int64_t{pool.layout.bytes});
     }
   }
 
