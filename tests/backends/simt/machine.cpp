@@ -162,9 +162,9 @@ void run_grid(const std::function<void()>& kernel, uint32_t grid, int thread_cou
   }
 }
 
-void note_kernel(intptr_t address) {
+void note_kernel(intptr_t address, uint32_t grid) {
   if (const char* log = std::getenv("SIMT_KERNEL_LOG"))
-    std::ofstream(log, std::ios::app) << address - reinterpret_cast<intptr_t>(note_kernel) << '\n';
+    std::ofstream(log, std::ios::app) << address - reinterpret_cast<intptr_t>(note_kernel) << ' ' << grid << '\n';
 }
 
 bool barrier(bool vote) {

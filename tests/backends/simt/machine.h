@@ -38,8 +38,8 @@ void run_grid(const std::function<void()>& kernel, uint32_t grid, int threads, i
 void note_wait();
 /// How many kernels have run.
 int64_t launches();
-/// Adds a line to the file that SIMT_KERNEL_LOG names: the kernel's address, less this function's.
-void note_kernel(intptr_t address);
+/// Adds a line to the file that SIMT_KERNEL_LOG names: the kernel's address, less this function's, and its grid.
+void note_kernel(intptr_t address, uint32_t grid);
 
 /// Returns whether any thread voted.
 bool barrier(bool vote);

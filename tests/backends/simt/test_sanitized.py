@@ -1,18 +1,12 @@
 """The CUDA kernels' known answers, and cases of their own under AddressSanitizer."""
 
-import re
-import subprocess
-
 import pytest
 
 from kvstore.native import selfcheck
-from tests.backends.simt.gpu import PLAIN, SANITIZED, build
+from tests.backends.simt.gpu import PLAIN, SANITIZED, kernel_names
 from tests.kernels.test_operators import fuzz
 from tests.support.batch import Batch
 from tests.support.op_calls import OPERATORS
-
-KERNEL = r"^(\w+) [tTW] (?:void )?(kvstore::cuda::(?:lean::)?\w+_kernel(?:<[^()]*(?:\(kvstore::Format\)[^()]*)*>)?)"
-KERNEL += r"\(kvstore::[\w:<> ]*(?:Launch|Params|Selection|Rule>)\)$"
 
 
 @pytest.mark.slow
@@ -21,16 +15,10 @@ def test_the_known_answers():
         assert not list(selfcheck.failures(selfcheck.HOST))
 
 
-def test_the_first_use_check_starts_every_kernel(tmp_path, monkeypatch):
-    monkeypatch.setenv("SIMT_KERNEL_LOG", str(tmp_path / "log"))
-    with PLAIN.active():
+def test_the_first_use_check_starts_every_kernel():
+    with PLAIN.launches() as started:
         assert not list(selfcheck.failures(selfcheck.HOST, short=True))
-    symbols = subprocess.run(["nm", "-C", build(False)], capture_output=True, text=True, check=True).stdout
-    (origin,) = re.findall(r"^(\w+) T kvstore::simt::note_kernel\(long\)$", symbols, re.M)
-    started = {int(origin, 16) + int(line) for line in (tmp_path / "log").read_text().split()}
-    kernels = re.findall(KERNEL, symbols.replace("(anonymous namespace)::", ""), re.M)
-    assert started <= {int(address, 16) for address, _ in kernels}
-    assert [name for address, name in kernels if int(address, 16) not in started] == []
+    assert {name for name, _ in started} == {*kernel_names().values()}
 
 
 @pytest.mark.slow

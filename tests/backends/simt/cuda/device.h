@@ -136,7 +136,7 @@ int occupancy(void (*)(Arguments), int /*threads*/, int shared_bytes) {
 template <class Arguments>
 void start_kernel(void (*kernel)(Arguments), uint32_t grid, int threads, int shared_bytes, Arguments arguments,
                   Start start) {
-  simt::note_kernel(reinterpret_cast<intptr_t>(kernel));
+  simt::note_kernel(reinterpret_cast<intptr_t>(kernel), grid);
   simt::run_grid([&] { kernel(arguments); }, grid, threads, shared_bytes, start == Start::kEarly);
 }
 
