@@ -87,6 +87,7 @@ struct AttendParams : QueryParams {
   Floats<1> sink_logits;      // [heads]
   Ints<3> visible;            // [tokens, 1 or kv_heads or heads, keys], padded with -1
   Ints<1> use_visible;        // [batch], optional: sequences with 0 ignore `visible`
+  bool own_lists = false;     // `select` has just made `visible` for this call, and has checked their blocks
   PrefillRule prefill;
   bool precise = false;
   Rows out;            // [tokens, heads, v_head_dim], contiguous

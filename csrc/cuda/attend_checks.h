@@ -33,9 +33,11 @@ struct AttendRule {
   KVSTORE_DEVICE bool bad_sequence(int64_t seq, Share share) const {
     if (bad_extent(params, seq)) return true;
     const bool listed = params.reads_list(seq);
-    if (listed && bad_lists(params, seq, {share.first / thread_count(), share.step / thread_count()})) return true;
+    const Share lists{share.first / thread_count(), share.step / thread_count()};
+    if (listed && (params.own_lists ? refused_by_select(params, seq) : bad_lists(params, seq, lists))) return true;
     if (bad_scoring(params, seq, share) || (params.scoring.exact.tokens && bad_copies(params, seq, share))) return true;
-    return listed ? bad_kept_blocks(params.paging, seq, share) : bad_visible_blocks(params, seq, share);
+    return listed ? !params.own_lists && bad_kept_blocks(params.paging, seq, share)
+                  : bad_visible_blocks(params, seq, share);
   }
 };
 

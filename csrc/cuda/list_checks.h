@@ -27,6 +27,11 @@ KVSTORE_DEVICE bool repeats_a_key(const Ints<3>& visible, int64_t token, int64_t
   return repeats;
 }
 
+/// `select` fills every list of a sequence that it refuses with a number below -1.
+KVSTORE_DEVICE bool refused_by_select(const AttendParams& params, int64_t seq) {
+  return params.visible.size[2] > 0 && params.visible(params.paging.token_starts(seq), 0, 0) < -1;
+}
+
 /// Checks this thread block's share of a sequence's lists. All threads call it.
 KVSTORE_DEVICE bool bad_lists(const AttendParams& params, int64_t seq, Share lists) {
   const Paging& paging = params.paging;

@@ -192,6 +192,7 @@ void retrieve(Call& call, const Kernels& kernels) {
   AttendParams attention = read_attention(call);
   const SelectParams selection = read_selection(call);
   attention.visible = std::bit_cast<Ints<3>>(selection.chosen);
+  attention.own_lists = true;
   kernels.select(selection);
   kernels.attend(attention);
 }

@@ -1,4 +1,4 @@
-// The plan of a *plain* step: no option, no copies, a job for each KV head, and a thread for each sequence, which has
+// The plan of a *plain* step: no window, no copies, a job for each KV head, and a thread for each sequence, which has
 // at most one query. It is a tenth of the code in plan.h, all of which runs once and so is fetched from memory.
 #pragma once
 
@@ -10,6 +10,7 @@ struct PlainSequence {
   Load load;
   int token = 0;
   int length = 0;
+  bool listed = false;
   bool several_queries = false;
 
   KVSTORE_DEVICE static PlainSequence of(const Launch& launch, int seq) {
@@ -19,9 +20,11 @@ struct PlainSequence {
     const int begin = paging.token_starts(seq);
     const int end = paging.token_starts(seq + 1);
     const int length = paging.lengths(seq);
+    const bool listed = params.reads_list(seq);
     const int64_t capacity = paging.table.size[1] * paging.block_size;
     if (end <= begin || begin < 0 || end > params.q.tokens() || length < 0 || length > capacity) return {};
-    return {{launch.main.k_pool.heads, greater(KeySpan{0, length}.tiles(), 1)}, begin, length, end - begin > 1};
+    const KeySpan walked{0, listed ? static_cast<int>(params.visible.size[2]) : length};
+    return {{launch.main.k_pool.heads, greater(walked.tiles(), 1)}, begin, length, listed, end - begin > 1};
   }
 
   /// As `plan_task`, with the rows' rules too.
@@ -30,7 +33,13 @@ struct PlainSequence {
     const KeySpan all{0, length};
     Task task;
     task.queries = {seq, head, token, head * launch.group, launch.group, 0, launch.group};
-    task.keys.recent = task.recent = task.clear = all;
+    task.recent = all;
+    if (const Ints<3>& visible = launch.rule.params.visible; !listed) {
+      task.keys.recent = task.clear = all;
+    } else if (visible.size[2] > 0) {
+      const int32_t* list = &visible(token, visible.size[1] == 1 ? 0 : head, 0);
+      task.keys = {{}, KeySpan::of({0, visible.size[2]}), list, visible.stride[2], {}, all};
+    }
     post_split(launch, task, worker, index - head * splits, splits);
     for (int row = 0; row < launch.rows; ++row)
       board().rules[row] = row < launch.group ? RowRule{{}, all, all} : RowRule{};

@@ -77,7 +77,26 @@ KVSTORE_DEVICE void copy_float_tile(const uint8_t* first_row, uint32_t slot_byte
   }
 }
 
-template <int kChannels, bool kLists>
+/// As `copy_float_rows`, unrolled for a kernel that has one format.
+template <int kRowBytes>
+KVSTORE_DEVICE void copy_listed_tile(const uint8_t* own, const uint8_t* anywhere, uint8_t* to) {
+  constexpr int kRowLanes = kRowBytes / 16;
+  static_assert(kRowLanes <= kLanes);
+  const int own_row = lane_index() / kRowLanes;
+  const int own_bytes = 16 * (lane_index() % kRowLanes);
+  const uint32_t present = ballot(own != nullptr) >> own_row;
+  own = own != nullptr ? own : anywhere;
+  to += staged_row(own_row) * padded(kRowBytes) + own_bytes;
+#pragma unroll
+  for (int row = 0; row < kTile; row += kLanes / kRowLanes)
+    copy_async<16>(to + staged_row(row) * padded(kRowBytes), shuffle(own, row + own_row) + own_bytes,
+                   ((present >> row) & 1) != 0);
+}
+
+/// The lists of keys that a kernel can read. It also takes the step's sequences that have none.
+enum class Lists : uint8_t { kNone, kOfHalves, kAny };
+
+template <int kChannels, Lists kLists>
 class Walk {
  public:
   /// `tile` is the warp's first.
@@ -97,7 +116,7 @@ class Walk {
     if (listed()) entry_ = entry_of(tile);
   }
 
-  KVSTORE_DEVICE bool listed() const { return kLists && listed_; }
+  KVSTORE_DEVICE bool listed() const { return kLists != Lists::kNone && listed_; }
   KVSTORE_DEVICE int first_key(int tile) const {
     return static_cast<int>((tile < sink_tiles_ ? first_sink_ : first_recent_) + uint32_t{kTile} * tile);
   }
@@ -135,6 +154,7 @@ class Walk {
     const uint32_t header = block_size * kLayout.bytes + slot / kTile * kLayout.header_bytes;
     if (listed()) {
       const uint8_t* row = place.key >= 0 ? block + slot * slot_bytes : nullptr;
+      if constexpr (kLists == Lists::kOfHalves) return copy_listed_tile<kLayout.bytes>(row, pool.data, shared_at(to));
       if constexpr (!is_quantized(kFormat)) return copy_float_rows(row, pool.data, kLayout.bytes, to);
       copy_quantized_rows(row, pool.data, kLayout.bytes, to);
       if constexpr (kLayout.header_bytes > 0) {

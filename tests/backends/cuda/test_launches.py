@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 
 from tests.backends.simt.gpu import PLAIN
 from tests.support.accuracy import assert_attention
@@ -28,3 +29,11 @@ def test_decode_has_a_thread_block_for_each_split_and_then_merges(kv_dtype, warp
     assert decode.startswith("lean::lean_kernel<128, 1, FewFormats")
     assert workers == 2 * -(-95 // warps) + 2, "a tile for each warp, and the checks of the sequence and the step"
     assert merge == ("lean::merge_kernel<128>", 2)
+
+
+@pytest.mark.parametrize("kv_dtype", ["bf16", "f16"])
+def test_lists_in_16_bits_have_a_kernel_of_their_own(kv_dtype):
+    visible = torch.stack([torch.randperm(3000)[:768] for _ in range(2)]).int()[None]
+    (decode, workers), _ = launches_of(Batch(DEFAULT, [3000], kv_dtype, **LLAMA), [1], visible=visible)
+    assert decode.startswith("lean::lean_kernel<128, 1, ListedHalves")
+    assert workers == 2 * -(-25 // 6) + 8 + 1, "the caller's lists are checked by eight thread blocks"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.backends.simt.gpu import PLAIN
-from tests.support.accuracy import FORMATS, QUANTIZED_FORMATS, ROTATED_FORMATS, assert_same
+from tests.support.accuracy import FORMATS, QUANTIZED_FORMATS, ROTATED_FORMATS, assert_attention, assert_same
 from tests.support.backends import DEFAULT
 from tests.support.batch import Batch, ExactBatch
 from tests.support.op_calls import ints, ops
@@ -76,6 +76,19 @@ def test_a_list_for_the_layer_the_kv_head_or_the_head(lean, lists):
     visible = lists_of([900, 50], lists, 333)
     visible[0, :, 40:200] = -1
     batch.check([1, 1], visible=visible, window=700, sink_tokens=30)
+
+
+@pytest.mark.parametrize("lists", [1, 2, 8])
+@pytest.mark.parametrize("counts", [[1, 1, 1], [1, 0, 2]], ids=str)
+@pytest.mark.parametrize("kv_dtype", ["bf16", "q8_0"])
+def test_some_sequences_read_a_list_and_the_others_every_key(lean, kv_dtype, counts, lists):
+    batch = Batch(lean, [900, 200, 333], kv_dtype, heads=8, head_dim=128, block_size=64)
+    step, q, visible = batch.cache.view(batch.seqs, counts), batch.queries(3), lists_of([900] * 3, lists, 333)
+    paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q, kv_dtype, kv_dtype, 128
+    result = ops.attend(q, *batch.cache.storage(0)[:2], *paging, visible=visible, use_visible=ints(1, 0, 0))
+    visible[1:] = torch.arange(333)
+    visible[1, :, 200 if counts[1] else 333 :] = -1
+    assert_attention(*result, q, batch.stored(), counts, kv_dtype, visible=visible)
 
 
 @pytest.mark.parametrize("kv_dtype", ["q4_0", "rot2", ("bf16", "rot3"), ("rot4", "f32")], ids=str)
