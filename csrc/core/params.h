@@ -130,6 +130,8 @@ struct SelectParams : QueryParams {
   bool retrieved_only = false;  // leave the sink and local tokens out of the result
   View<int32_t, 3> chosen;      // [tokens, lists, width], contiguous: ascending, padded with -1
 
+  KVSTORE_INLINE bool has_top_p() const { return top_p != 0.0f && top_p < 1.0f; }
+
   KVSTORE_INLINE SelectMode mode(int64_t token) const {
     return modes ? static_cast<SelectMode>(modes(token)) : SelectMode::kChoose;
   }

@@ -181,6 +181,11 @@ KVSTORE_DEVICE void copy_async(void* to, const void* from, bool present) {
   }
 }
 
+/// Starts bringing a line of global memory to the L2 cache.
+KVSTORE_DEVICE void prefetch(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(at)));
+}
+
 /// Waits for this thread's copies. Other threads see them after a barrier.
 KVSTORE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -84,10 +84,12 @@ class _Stored:
         return torch.stack(call(torch.ops.kvstore.get, *self.pools, *self.step(0)[:2], 0, 0, self.length, *sizes))
 
 
-def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float = 0.0
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Causal attention and its LSE, in float64 on the host."""
     k, v = (x.to(HOST, torch.float64).repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
-    scores = torch.einsum("qhc,khc->hqk", q.double(), k) * q.shape[-1] ** -0.5
+    scores = torch.einsum("qhc,khc->hqk", q.double(), k) * (scale or q.shape[-1] ** -0.5)
     scores = scores + torch.full_like(scores[0], -torch.inf).triu(len(k) - len(q) + 1)
     return torch.einsum("hqk,khc->qhc", scores.softmax(-1), v), scores.logsumexp(-1).T
 
@@ -163,24 +165,28 @@ def _check_fused(device: torch.device) -> None:
             _require_close(what, actual, expected, 0.01)
 
 
-def _check_retrieval(selector: str, device: torch.device) -> None:
-    tokens, q = _normal(2, 4096, KV_HEADS, 64, seed=3), _normal(1, HEADS, 64, seed=4)
+def _check_retrieval(selector: str, head_dim: int, device: torch.device) -> None:
+    tokens, q = _normal(2, 4096, KV_HEADS, head_dim, seed=3), _normal(1, HEADS, head_dim, seed=4).bfloat16()
     needles = 100 + 50 * torch.arange(HEADS, device=HOST)
-    tokens[0, needles, torch.arange(HEADS, device=HOST) // (HEADS // KV_HEADS)] = 4 * q[0]
+    tokens[0, needles, torch.arange(HEADS, device=HOST) // (HEADS // KV_HEADS)] = 4 * q[0].float()
+    tokens[0, 128:160, :, 0] *= 30  # a wide channel, for which these keys and their needle get no sketch
 
-    def choose(where: torch.device) -> torch.Tensor:
+    def retrieve(where: torch.device) -> list[torch.Tensor]:
         stored = _Stored(where, tokens, "bf16", selector)
-        arguments = q.to(where), stored.pools[0], stored.summaries, *stored.step(1), selector, KV_HEADS, 420, 420
-        return call(torch.ops.kvstore.select, *arguments, keep_sink=4, keep_local=32).to(HOST)[0]
+        arguments = stored.summaries, selector, KV_HEADS, 420, 420, q.to(where), *stored.pools, *stored.step(1)
+        results = call(torch.ops.kvstore._retrieve, *arguments, scale=0.01, keep_sink=4, keep_local=32)
+        return [result.to(HOST)[0] for result in results]
 
-    chosen = choose(device)
+    out, _, chosen = retrieve(device)
     found = (chosen[:, None] == needles.view(KV_HEADS, -1, 1)).any(-1)
     if not found.all():
         raise WrongAnswerError(f"select found {int(found.sum())} of the {HEADS} keys that match a query")
     if (fewest := int((chosen >= 0).sum(-1).min())) <= 420 - BLOCK_SIZE:
         raise WrongAnswerError(f"select chose {fewest} keys under a budget of 420")
-    if device != HOST and (shared := (chosen[..., None] == choose(HOST)[:, None]).any(-1).float().mean()) < 0.8:
+    if device != HOST and (shared := (chosen[..., None] == retrieve(HOST)[2][:, None]).any(-1).float().mean()) < 0.8:
         raise WrongAnswerError(f"select chose only {float(shared):.0%} of the CPU's keys")
+    expected = _attention(q, *tokens.bfloat16()[:, chosen[0][chosen[0] >= 0].unique()], scale=0.01)[0]
+    _require_close("attention over the chosen keys", out[: HEADS // KV_HEADS], expected[0, : HEADS // KV_HEADS], 0.02)
 
 
 def _check_merge(device: torch.device) -> None:
@@ -197,8 +203,8 @@ def checks(short: bool) -> dict[str, Check]:
             found[f"{name} at head size {head_dim}"] = partial(_check_format, name, head_dim)
     for head_dim in (128, 80):
         found[f"exact tokens at head size {head_dim}"] = partial(_check_exact_tokens, head_dim)
-    for selector in ("sketch", "minmax"):
-        found[f"retrieval by {selector}"] = partial(_check_retrieval, selector)
+    for selector, head_dim in (("sketch", 128), ("sketch", 64), ("minmax", 64)):
+        found[f"retrieval by {selector} at head size {head_dim}"] = partial(_check_retrieval, selector, head_dim)
     return found | {
         "sparse prefill": _check_sparse_prefill,
         "importance": _check_importance,

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kHeadThreads) head_kernel(const __grid_constan
   const RowHead own(selection, grid_index());
   if (own.room <= 0) return;
   const Chooser query(selection, own.token);
-  if (selection.has_top_p()) {
+  if (selection.params.has_top_p()) {
     const SoftmaxState mass = mass_of_taken(query, own);
     if (thread_index() == 0) selection.masses[grid_index()] = mass;
   }

@@ -39,7 +39,7 @@ class Ranker {
       ranked_[rank] = key;
     }
     sync_threads();
-    if (selection_.has_top_p()) count = ranks_for_mass(count);
+    if (selection_.params.has_top_p()) count = ranks_for_mass(count);
     uint32_t* turns = selection_.turns + selection_.list_row(own_.token, own_.list) * selection_.items;
     for (int64_t rank = thread_index(); rank < count; rank += thread_count()) {
       atomic_min(turns + item_of(ranked_[rank]),

@@ -4,27 +4,8 @@
 namespace kvstore::cuda {
 namespace {
 
-/// More takes larger batches at once. This much holds 19 queries of 32 heads over 131,072 keys.
-constexpr int64_t kWorkspaceBytes = int64_t{256} << 20;
-/// Each span of a list reads the counts of all the others, so they must be few.
+/// A list gets a thread block for this many keys.
 constexpr int64_t kSpanKeys = 4096;
-constexpr int64_t kMostSpans = 32;
-
-struct SelectRule {
-  SelectParams params;
-
-  KVSTORE_DEVICE bool bad_step() const { return bad_buckets(params.scoring); }
-
-  KVSTORE_DEVICE bool bad_sequence(int64_t seq, Share share) const {
-    const Paging& paging = params.paging;
-    const KeyRange modes{0, static_cast<int64_t>(SelectMode::kReuse) + (params.reused ? 1 : 0)};
-    for (int64_t token = paging.token_starts(seq) + int64_t{share.first}; token < paging.token_starts(seq + 1);
-         token += share.step) {
-      if (!modes.holds(static_cast<int64_t>(params.mode(token)))) return true;
-    }
-    return bad_scoring(params, seq, share) || bad_visible_blocks(params, seq, share);
-  }
-};
 
 }  // namespace
 
@@ -33,7 +14,7 @@ void select(const SelectParams& params) {
   const int64_t tokens = params.q.tokens();
   const int64_t width = params.chosen.size[2];
   const int heads = params.q.heads();
-  if (tokens == 0 || width == 0) return;
+  if (tokens == 0 || width == 0 || plain::select(params)) return;
   const int64_t capacity = params.paging.table.size[1] * params.paging.block_size;
   Selection selection;
   selection.params = params;
@@ -55,7 +36,7 @@ void select(const SelectParams& params) {
   const int64_t head_bytes =
       of_keys ? 2 * selection.items + 4 * kScoreBins : 4 * selection.items + 16 * selection.most_ranked;
   const int64_t each =
-      clamped<int64_t>(kWorkspaceBytes / (selection.lists * list_bytes + heads * head_bytes), 1, tokens);
+      clamped<int64_t>(kSelectWorkspaceBytes / (selection.lists * list_bytes + heads * head_bytes), 1, tokens);
   selection.sets = workspace<uint32_t>(each * selection.lists * 3 * selection.words);
   selection.rooms = workspace<int32_t>(each * selection.lists);
   selection.turns = workspace<uint32_t>(each * selection.lists * selection.items);
@@ -74,7 +55,7 @@ void select(const SelectParams& params) {
   for (; selection.first_token < tokens; selection.first_token += each) {
     selection.tokens = lesser(each, tokens - selection.first_token);
     open_lists(selection);
-    if (of_keys || selection.has_top_p()) start_heads(selection);
+    if (of_keys || params.has_top_p()) start_heads(selection);
     score_items(selection);
     if (of_keys) {
       sift_keys(selection);

@@ -8,6 +8,8 @@
 //   rank.cu    for blocks: finds each head's few best, and counts their ranks
 //   choose.cu  takes those in the order of their turns until the budget is spent, and writes the list
 //
+// The commonest step has shorter kernels of its own, in plain.h.
+//
 // Keys are counted by their *index* in the block table's row, which leaves out released blocks.
 #pragma once
 
@@ -18,6 +20,11 @@ namespace kvstore::cuda {
 // What a list has in place of room in its budget. A refused list is filled with its code, which `attend` refuses too.
 constexpr int32_t kSkipped = -1;
 constexpr int32_t kRefused = -2;
+
+/// More takes larger batches at once. This much holds 19 queries of 32 heads over 131,072 keys.
+constexpr int64_t kSelectWorkspaceBytes = int64_t{256} << 20;
+/// Each of the thread blocks that share a list reads the counts of all the others, so they must be few.
+constexpr int64_t kMostSpans = 32;
 
 /// A key's score is kept as one of this many bins, by its distance from its head's origin. Bin 0 is for no score.
 /// The others are 0.8% of that distance wide, and no less than 0.0005.
@@ -36,6 +43,22 @@ KVSTORE_DEVICE float middle_of(int bin) {
   const float distance = float_of(bits_of(kEvenlyBinned) + (size << 16) + 0x8000u) - kEvenlyBinned;
   return bin >= kScoreBins / 2 ? distance : -distance;
 }
+
+struct SelectRule {
+  SelectParams params;
+
+  KVSTORE_DEVICE bool bad_step() const { return bad_buckets(params.scoring); }
+
+  KVSTORE_DEVICE bool bad_sequence(int64_t seq, Share share) const {
+    const Paging& paging = params.paging;
+    const KeyRange modes{0, static_cast<int64_t>(SelectMode::kReuse) + (params.reused ? 1 : 0)};
+    for (int64_t token = paging.token_starts(seq) + int64_t{share.first}; token < paging.token_starts(seq + 1);
+         token += share.step) {
+      if (!modes.holds(static_cast<int64_t>(params.mode(token)))) return true;
+    }
+    return bad_scoring(params, seq, share) || bad_visible_blocks(params, seq, share);
+  }
+};
 
 /// Work on some of a step's tokens, from `first_token` on. Workspaces are indexed from that one.
 struct Selection {
@@ -65,12 +88,16 @@ struct Selection {
   int32_t* ranked_counts = nullptr;  // [tokens, heads]
 
   KVSTORE_INLINE bool of_keys() const { return item_keys == 1; }
-  KVSTORE_INLINE bool has_top_p() const { return params.top_p != 0.0f && params.top_p < 1.0f; }
   KVSTORE_DEVICE int64_t list_row(int64_t token, int list) const { return (token - first_token) * lists + list; }
   KVSTORE_DEVICE int64_t head_row(int64_t token, int head) const {
     return (token - first_token) * params.q.heads() + head;
   }
 };
+
+namespace plain {
+/// False, with nothing done, for a call that is not plain: see plain.h.
+bool select(const SelectParams& params);
+}  // namespace plain
 
 void open_lists(const Selection& selection);
 void start_heads(const Selection& selection);
@@ -115,6 +142,27 @@ struct Chooser {
   KVSTORE_DEVICE int64_t words() const { return indices() / kLanes; }
   KVSTORE_DEVICE StoredHead keys_of(int head) const {
     return {selection.params.k_pool, selection.params.paging, sequence.index, head / selection.params.group()};
+  }
+};
+
+/// Where the budget ends, for one of the thread blocks that share a list of keys.
+struct Cut {
+  int last_turn = 0;  // of whose keys the earliest are left out
+  int left_out = 0;   // of those, from here on
+  int place = 0;      // in the list, of the next key
+  int size = 0;       // of the list
+
+  /// Writes the next keys. Each thread has bits for some from its `first_key` on: those of sooner turns, and those of
+  /// the last one. All threads call it.
+  KVSTORE_DEVICE void write(uint32_t sure, uint32_t tied, int64_t first_key, int32_t* list) {
+    const RunningSum<int> both = running_sum(count_bits(sure) | count_bits(tied) << 16);
+    const auto kept = [&](int counts) { return (counts & 0xffff) + greater((counts >> 16) - left_out, 0); };
+    for (int ties = both.before >> 16; ties < left_out && tied != 0; ++ties) tied &= tied - 1;
+    int at = place + kept(both.before);
+    for (uint32_t left = sure | tied; left != 0; left &= left - 1)
+      list[at++] = static_cast<int32_t>(first_key + lowest_bit(left));
+    place += kept(both.total);
+    left_out = greater(left_out - (both.total >> 16), 0);
   }
 };
 

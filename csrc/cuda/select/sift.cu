@@ -38,7 +38,7 @@ KVSTORE_DEVICE Eight open_bins(const Selection& selection, int64_t head_row, int
   return bins;
 }
 
-__global__ void __launch_bounds__(kSiftThreads) count_kernel(const __grid_constant__ Selection selection) {
+__global__ void __launch_bounds__(kSiftThreads) bin_kernel(const __grid_constant__ Selection selection) {
   const int64_t row = grid_index() / selection.spans;
   const RowHead own(selection, row);
   if (own.room <= 0) return;
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kSiftThreads) count_kernel(const __grid_consta
       if (bin != 0) atomic_add(counts + bin, 1);
     }
   }
-  sync_threads();  // the span is counted
+  sync_threads();  // the keys are counted
   for (int bin = thread_index(); bin < kScoreBins; bin += kSiftThreads) {
     if (counts[bin] != 0) atomic_add(selection.bin_counts + row * kScoreBins + bin, counts[bin]);
   }
@@ -77,7 +77,7 @@ struct HeadRanks {
       above[top - i] = static_cast<float>(passed);
       if (counts[i] != 0 && passed < room) last = top - i;
     }
-    if (selection.has_top_p()) last = greater(last, last_for_mass(selection, row, top));
+    if (selection.params.has_top_p()) last = greater(last, last_for_mass(selection, row, top));
     last = join_threads(last, [](int a, int b) { return lesser(a, b); });
     if (thread_index() == 0) lowest = last;
   }
@@ -171,39 +171,31 @@ __global__ void __launch_bounds__(kSiftThreads) turn_kernel(const __grid_constan
   selection.turn_counts[grid_index() * kTurns + thread_index()] = memory.counts[thread_index()];
 }
 
-/// Where the budget ends, for one span.
-struct Cut {
-  int last_turn = kNever;  // of whose keys the earliest are left out
-  int left_out = 0;        // of those, from this span on
-  int place = 0;           // in the list, of the span's first key
-  int size = 0;            // of the list
-
-  /// All threads call it, each for one turn.
-  KVSTORE_DEVICE static Cut of(const Selection& selection, int room) {
-    const auto span = static_cast<int>(grid_index() % selection.spans);
-    const uint32_t* counts = selection.turn_counts + (grid_index() - span) * kTurns + thread_index();
-    int count = 0;
-    int earlier = 0;
-    for (int other = 0; other < selection.spans; ++other) {
-      const auto each = static_cast<int>(counts[other * kTurns]);
-      count += each;
-      earlier += other < span ? each : 0;
-    }
-    const auto sum = [](int a, int b) { return a + b; };
-    const int budget = room + join_threads(thread_index() == 0 ? count : 0, sum);
-    const RunningSum<int> sooner = running_sum(count);
-    const int excess = clamped(sooner.before + count - budget, 0, count);
-    const int last = join_threads(excess > 0 ? thread_index() : int{kNever}, [](int a, int b) { return lesser(a, b); });
-    return {last, join_threads(thread_index() == last ? greater(excess - earlier, 0) : 0, sum),
-            join_threads(greater(earlier - excess, 0), sum), lesser(sooner.total, budget)};
+/// All threads call it, each for one turn.
+KVSTORE_DEVICE Cut find_cut(const Selection& selection, int room) {
+  const auto span = static_cast<int>(grid_index() % selection.spans);
+  const uint32_t* counts = selection.turn_counts + (grid_index() - span) * kTurns + thread_index();
+  int count = 0;
+  int earlier = 0;
+  for (int other = 0; other < selection.spans; ++other) {
+    const auto each = static_cast<int>(counts[other * kTurns]);
+    count += each;
+    earlier += other < span ? each : 0;
   }
-};
+  const auto sum = [](int a, int b) { return a + b; };
+  const int budget = room + join_threads(thread_index() == 0 ? count : 0, sum);
+  const RunningSum<int> sooner = running_sum(count);
+  const int excess = clamped(sooner.before + count - budget, 0, count);
+  const int last = join_threads(excess > 0 ? thread_index() : int{kNever}, [](int a, int b) { return lesser(a, b); });
+  return {last, join_threads(thread_index() == last ? greater(excess - earlier, 0) : 0, sum),
+          join_threads(greater(earlier - excess, 0), sum), lesser(sooner.total, budget)};
+}
 
 /// Returns the list's size.
 KVSTORE_DEVICE int write_span(const Selection& selection, const RowHead& own, int32_t* out) {
   const Chooser query(selection, own.token);
   const KeyRange span = span_of(query);
-  Cut cut = Cut::of(selection, static_cast<int>(own.room));
+  Cut cut = find_cut(selection, static_cast<int>(own.room));
   const uint16_t* all_turns = turns_of(selection, grid_index() / selection.spans);
   for (int64_t first = span.begin; first < span.end; first += kChunkKeys) {
     const int64_t index = first + kOwnKeys * thread_index();
@@ -217,14 +209,7 @@ KVSTORE_DEVICE int write_span(const Selection& selection, const RowHead& own, in
         tied |= turns.x[i] == cut.last_turn && cut.last_turn != kNever ? 1u << i : 0;
       }
     }
-    const RunningSum<int> both = running_sum(count_bits(sure) | count_bits(tied) << 16);
-    const auto kept = [&](int counts) { return (counts & 0xffff) + greater((counts >> 16) - cut.left_out, 0); };
-    for (int ties = both.before >> 16; ties < cut.left_out && tied != 0; ++ties) tied &= tied - 1;
-    int at = cut.place + kept(both.before);
-    for (uint32_t left = sure | tied; left != 0; left &= left - 1)
-      out[at++] = static_cast<int32_t>(query.key_at(index) + lowest_bit(left));
-    cut.place += kept(both.total);
-    cut.left_out = greater(cut.left_out - (both.total >> 16), 0);
+    cut.write(sure, tied, query.key_at(index), out);
   }
   return cut.size;
 }
@@ -244,7 +229,7 @@ void sift_keys(const Selection& selection) {
   const int64_t blocks = selection.tokens * selection.lists * selection.spans;
   const size_t turn_bytes =
       offsetof(TurnMemory, heads) + sizeof(HeadRanks) * lesser(selection.list_heads, kRankedHeads);
-  launch(count_kernel, blocks * selection.list_heads, kSiftThreads, 4 * kScoreBins, selection);
+  launch(bin_kernel, blocks * selection.list_heads, kSiftThreads, 4 * kScoreBins, selection);
   launch(turn_kernel, blocks, kSiftThreads, static_cast<int>(turn_bytes), selection);
   launch(gather_kernel, blocks, kSiftThreads, kExchangeBytes, selection);
 }

@@ -9,6 +9,7 @@ from tests.backends.simt.gpu import PLAIN
 from tests.support.accuracy import assert_attention
 from tests.support.backends import DEFAULT
 from tests.support.batch import Batch
+from tests.support.retrieval import small_sparse
 
 H100 = dataclasses.replace(PLAIN, processors=132, shared_bytes=227 * 1024)
 LLAMA = {"heads": 8, "kv_heads": 2, "head_dim": 128}  # a quarter of its heads
@@ -37,3 +38,17 @@ def test_lists_in_16_bits_have_a_kernel_of_their_own(kv_dtype):
     (decode, workers), _ = launches_of(Batch(DEFAULT, [3000], kv_dtype, **LLAMA), [1], visible=visible)
     assert decode.startswith("lean::lean_kernel<128, 1, ListedHalves")
     assert workers == 2 * -(-25 // 6) + 8 + 1, "the caller's lists are checked by eight thread blocks"
+
+
+@pytest.mark.parametrize(("batch_size", "splits"), [(1, 18), (8, 8)])
+def test_a_plain_sparse_step_chooses_in_three_kernels_and_checks_no_list(batch_size, splits):
+    """A split has at least 16 tiles, and all of them fit the GPU at once."""
+    batch = Batch(DEFAULT, [9000] + [900] * (batch_size - 1), "bf16", sparse=small_sparse(768), **LLAMA)
+    step, jobs, checks = batch.cache.view(batch.seqs, [1] * batch_size), 2 * batch_size, batch_size + 1
+    with H100.launches() as started:
+        batch.cache.attend(0, step, batch.queries(batch_size))
+    names, grids = zip(*started[:6], strict=True)
+    assert names[:4] == tuple(f"plain::{name}_kernel" for name in ("start", "scan", "rank", "gather"))
+    assert grids[:4] == (jobs + checks, *[jobs * splits] * 3)
+    assert "ListedHalves" in names[4] and names[5] == "lean::merge_kernel<128>"
+    assert grids[4] == min(jobs * -(-283 // 6), 132 - min(checks + 1, 4)) + checks

@@ -19,7 +19,7 @@ FIRST_GPU = torch.device("cuda", 0)
 
 
 class Spoiled(TorchDispatchMode):
-    """Reverses the last dimension of one operator's first result, or for `select` moves its keys."""
+    """Reverses the last dimension of one operator's first result, or for `_retrieve` moves its keys."""
 
     def __init__(self, name):
         super().__init__()
@@ -29,19 +29,24 @@ class Spoiled(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         if op.name() != f"kvstore::{self.name}":
             return result
-        return result // 2 if self.name == "select" else (result[0].flip(-1), result[1])
+        return (*result[:2], result[2] // 2) if self.name == "_retrieve" else (result[0].flip(-1), result[1])
 
 
 def test_the_check_command_passes_and_leaves_the_random_numbers_alone(capsys):
     before = torch.get_rng_state()
     assert cli.main(["check"]) == 0
-    assert "cpu: all 64 checks passed" in capsys.readouterr().out
+    assert "cpu: all 65 checks passed" in capsys.readouterr().out
     assert_same(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("get", "what was stored"), ("attend", "rot4 at head size 80: decode"), ("select", "sketch"), ("merge", "merged")],
+    [
+        ("get", "what was stored"),
+        ("attend", "rot4 at head size 80: decode"),
+        ("_retrieve", "sketch at head size 128"),
+        ("merge", "merged"),
+    ],
 )
 def test_the_check_command_names_a_wrong_answer(capsys, name, message):
     with Spoiled(name):

@@ -16,7 +16,7 @@ from tests.backends.emulated.runners import ROOT, require
 from tests.support.backends import Backend
 
 HERE = Path(__file__).parent
-KERNEL = r"^(\w+) [tTW] (?:void )?kvstore::cuda::((?:lean::)?\w+_kernel(?:<[^()]*>)?)\(kvstore::[\w:<> ]*\)$"
+KERNEL = r"^(\w+) [tTW] (?:void )?kvstore::cuda::((?:\w+::)?\w+_kernel(?:<[^()]*>)?)\(kvstore::[\w:<> ]*\)$"
 
 
 def make(sanitized, *arguments):

@@ -9,7 +9,8 @@ import torch
 from kvstore.native import selfcheck
 from tests.backends.emulated.runners import ROOT
 from tests.backends.simt import gpu
-from tests.support.retrieval import chosen, sparse_batch
+from tests.support.batch import Batch
+from tests.support.retrieval import chosen, small_sparse
 
 TILE_BARRIER = "sync_threads();  // the tile has landed"
 
@@ -60,16 +61,15 @@ def test_a_removed_wait_or_barrier_is_noticed(tmp_path, capfd, unit, file, remov
     assert failure.type is selfcheck.WrongAnswerError or "never waited" in capfd.readouterr().err
 
 
-def test_a_removed_barrier_changes_the_chosen_keys(tmp_path):
+@pytest.mark.parametrize(("unit", "head_dim"), [("select/sift.cu", 64), ("select/plain_scan.cu", 128)])
+def test_a_removed_barrier_changes_the_chosen_keys(tmp_path, unit, head_dim):
     def choice(backend):
         torch.manual_seed(0)
         with backend.active():
-            batch = sparse_batch(backend, [9000], selector="sketch")
+            batch = Batch(backend, [9000], head_dim=head_dim, sparse=small_sparse())
             return chosen(batch, batch.seqs[0], batch.queries(1))
 
-    broken = mutant(
-        gpu.PLAIN, tmp_path, "select/sift.cu", "select/sift.cu", "sync_threads();  // the span is counted", ""
-    )
+    broken = mutant(gpu.PLAIN, tmp_path, unit, unit, "sync_threads();  // the keys are counted", "")
     assert choice(dataclasses.replace(gpu.PLAIN, seed=5)) == choice(gpu.PLAIN) != choice(broken)
 
 

@@ -113,6 +113,9 @@ void copy_async(void* to, const void* from, bool present) {
   simt::start_copy(to, from, kBytes, present);
 }
 
+/// It reads, so that AddressSanitizer checks the address.
+inline void prefetch(const void* at) { static_cast<void>(*static_cast<const volatile uint8_t*>(at)); }
+
 inline void commit_copies() { simt::commit_copies(); }
 
 template <int kLeft>
