@@ -87,7 +87,7 @@ class KVCache:
             )
         self.pool.reserve(max_blocks or 0, exactly=True)
         self.sequences = sequences_on(self.pool, max_blocks, self.window, self.sink_tokens)
-        self.retrieval = Retrieval(sparse, self.pool) if sparse else None
+        self.retrieval = Retrieval(sparse, self.pool, self._caller_device.type != "cpu") if sparse else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("a KVCache cannot be copied or pickled: use fork(), or save() and load()")
@@ -250,10 +250,13 @@ class KVCache:
         """Return the layer, the queries on the cache's device, and the attend operator's keyword arguments."""
         layer, q = self.geometry.checked_layer(layer), self._inward(q)
         self.geometry.check_queries(q, self.device, self._tokens_of(step))
+        return layer, q, self._arguments(step, options)
+
+    def _arguments(self, step: Step, options: Mapping[str, Any]) -> dict[str, Any]:
         arguments = step.with_defaults(operator_arguments(self._inward(options), self.device) if options else {})
         if self.sequences.has_holes and not torch.compiler.is_compiling():
             self.sequences.require_no_hole(step, arguments)
-        return layer, q, arguments
+        return arguments
 
     def _attend(
         self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any], sparse: Sparse | None, remember: bool
@@ -268,10 +271,12 @@ class KVCache:
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """On the caller's GPU. None for a call that is left to the operators."""
         layer, tokens = self.geometry.checked_layer(layer), self._tokens_of(step)
-        if not isinstance(q, torch.Tensor) or not prompts.suits(self.pool, layer, step, q, options):
+        if (tokens or 0) < prompts.FEWEST_QUERIES or getattr(q, "device", None) != self._caller_device:
             return None
         self.geometry.check_queries(q, self._caller_device, tokens)
-        return prompts.attend_prompts(self.pool, layer, step, q, operator_arguments(options, q.device).get("scale"))
+        sparsity_of(self, options)  # only to check it: prompts are dense here
+        call = self.pool, layer, step, q, self._arguments(step, options)
+        return prompts.attend_prompts(*call) if prompts.suits(*call) else None
 
     @overload
     def attend(

@@ -66,6 +66,13 @@ def backend(request):
 
 
 @pytest.fixture
+def cpu_only(request):
+    """Keeps a test off the CUDA kernels, simulated or real."""
+    if "backend" in request.fixturenames and request.getfixturevalue("backend").device != "cpu":
+        pytest.skip("this holds on CPUs only")
+
+
+@pytest.fixture
 def default_backend():
     """The back end that users get here, for tests of policy and for those too large to repeat."""
     return backends.DEFAULT

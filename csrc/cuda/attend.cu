@@ -1,5 +1,5 @@
-// Attention from end to end: check and count the work, run the two kinds of job, finish the rows. Exact copies and
-// sparse prefill cut the keys into parts, which each go that way and are then merged.
+// Attention from end to end: check and count the work, run the two kinds of job, finish the rows. Exact copies cut
+// the keys into two parts, which each go that way and are then merged.
 #include "cuda/attend_checks.h"
 #include "cuda/float_math.h"
 
@@ -8,6 +8,10 @@ namespace {
 
 constexpr int kFinishWarps = 4;
 constexpr int kCountThreads = 128;
+/// More rows share each tile. Fewer leave room for a second thread block.
+constexpr int64_t kMostJobRows = 128;
+/// Below this many tiles, a run of a job with that many rows saves less than its partial results cost.
+constexpr int64_t kFewestRunTiles = 8;
 
 /// One thread block lays the tiles of the split jobs end to end.
 __global__ void __launch_bounds__(kCountThreads) count_kernel(const __grid_constant__ AttendLaunch launch) {
@@ -53,7 +57,7 @@ class RowFinisher {
     for (int slice = 0; slice < shape.slices; ++slice) {
       const int begin = slice * shape.slice_channels;
       const int end = lesser(begin + shape.slice_channels, launch_.stored_channels);
-      if (jobs.splits_keys() && merge_parts(jobs, slice, begin, end)) {
+      if (jobs.splits_keys() ? merge_splits(jobs, slice, begin, end) : merge_cuts(slice, begin, end)) {
         if (rotated_ == nullptr) write(begin, end);
       } else if (rotated_ != nullptr) {
         for (int c = begin + lane_index(); c < end; c += kLanes) totals_[c] = rotated_[c];
@@ -72,7 +76,7 @@ class RowFinisher {
   }
 
   /// False if one worker had the whole job, and so has finished it.
-  KVSTORE_DEVICE bool merge_parts(const Jobs& jobs, int slice, int begin, int end) const {
+  KVSTORE_DEVICE bool merge_splits(const Jobs& jobs, int slice, int begin, int end) const {
     const Splits& splits = launch_.splits;
     const Jobs::Place place = jobs.place_of(token_, head_);
     const int64_t each = splits.worker_tiles(params_.paging.batch());
@@ -81,12 +85,28 @@ class RowFinisher {
     const int64_t first = start / each;
     const int64_t last = (start + tiles - 1) / each;
     if (first == last) return false;
-    const auto row_of = [&](int64_t worker) {
-      return splits.first_partial_row(worker, start > worker * each) + place.row;
-    };
+    merge(splits.partials, first, last, slice, begin, end,
+          [&](int64_t worker) { return splits.first_partial_row(worker, start > worker * each) + place.row; });
+    return true;
+  }
+
+  /// Likewise.
+  KVSTORE_DEVICE bool merge_cuts(int slice, int begin, int end) const {
+    if (launch_.cuts.count == 1) return false;
+    merge(launch_.cuts.partials, 0, launch_.cuts.count - 1, slice, begin, end, [&](int64_t run) {
+      return Cuts::partial_row(params_, launch_.splits.shape, static_cast<int>(run), slice, token_, head_);
+    });
+    return true;
+  }
+
+  /// Joins the partial results in the rows from `row_of(first)` to `row_of(last)`.
+  template <class RowOf>
+  KVSTORE_DEVICE void merge(const Partials& partials, int64_t first, int64_t last, int slice, int begin, int end,
+                            RowOf row_of) const {
+    const int row_floats = launch_.splits.shape.slice_channels;
     SoftmaxState state;
     for (int64_t worker = first + lane_index(); worker <= last; worker += kLanes)
-      state.merge(splits.states[row_of(worker)]);
+      state.merge(partials.states[row_of(worker)]);
     state = join_lanes(state, [](SoftmaxState a, SoftmaxState b) { return merged(a, b); });
     const float factor = finish_row(params_, token_, head_, state, slice == 0 && lane_index() == 0);
     sync_warp();
@@ -94,12 +114,12 @@ class RowFinisher {
       const int channel = lesser(base + 4 * lane_index(), end - begin - 4);  // spare lanes repeat the last four
       FourFloats total{};
       for (int64_t batch = first; batch <= last; batch += kLanes) {
-        const float own = state.weight_of(splits.states[row_of(lesser(batch + lane_index(), last))]);
+        const float own = state.weight_of(partials.states[row_of(lesser(batch + lane_index(), last))]);
         const auto count = static_cast<int>(lesser<int64_t>(kLanes, last + 1 - batch));
 #pragma unroll 4
         for (int i = 0; i < count; ++i) {
           const float weight = shuffle(own, i);
-          const auto part = load<FourFloats>(splits.totals + row_of(batch + i) * splits.shape.slice_channels + channel);
+          const auto part = load<FourFloats>(partials.totals + row_of(batch + i) * row_floats + channel);
 #pragma unroll
           for (int c = 0; c < 4; ++c) total.x[c] = fmaf(weight, part.x[c], total.x[c]);
         }
@@ -108,7 +128,6 @@ class RowFinisher {
         totals_[begin + channel + c] = total.x[c] * factor;
     }
     sync_warp();
-    return true;
   }
 
   const AttendLaunch& launch_;
@@ -134,7 +153,8 @@ __global__ void __launch_bounds__(kFinishWarps* kLanes, 2) finish_kernel(const _
   const int64_t seq = launch.verdicts.step_passed() ? sequence_of(params.paging, token) : -1;
   const bool refused = seq < 0 ? !launch.verdicts.step_passed() : !launch.verdicts.passed(seq);
   const bool ran = seq >= 0 && !refused;
-  if (ran && launch.rotated_totals == nullptr && !Jobs(params, launch.splits.shape, seq).splits_keys()) return;
+  const bool all_have_work = launch.rotated_totals != nullptr || launch.cuts.count > 1;
+  if (ran && !all_have_work && !Jobs(params, launch.splits.shape, seq).splits_keys()) return;
   for (auto head = static_cast<int>(index % finishers); head < params.q.heads(); head += finishers) {
     const RowFinisher row(launch, token, head);
     if (ran) {
@@ -203,9 +223,8 @@ struct Plan {
 
 /// Thread blocks take `wanted_rows` if shared memory allows, with one stage if it must be.
 Plan plan_jobs(const AttendLaunch& common, bool float32, bool split, int64_t wanted_rows) {
-  constexpr int64_t kMostRows = 2 * kPrefillTile;  // see Task::filters
   const AttendParams& params = common.params;
-  wanted_rows = lesser(wanted_rows, kMostRows);
+  wanted_rows = lesser(wanted_rows, kMostJobRows);
   AttendKernel kernel = float32 ? float_kernel() : decode_kernel();
   if (!float32 && common.stored_channels > kernel.slice_channels) {
     kernel = wide_kernel();
@@ -230,31 +249,49 @@ Plan plan_jobs(const AttendLaunch& common, bool float32, bool split, int64_t wan
   }
 }
 
+/// The thread blocks that the GPU holds at once.
+int slots_of(const Plan& plan) {
+  return greater(occupancy(plan.kernel.entry, plan.warps * kLanes, plan.shared_bytes), 1) *
+         Context::current().processors;
+}
+
+Partials partials_for(int64_t rows, JobShape shape) {
+  return {workspace<SoftmaxState>(rows), workspace<float>(rows * shape.slice_channels)};
+}
+
 /// As many workers as the GPU holds at once, unless the tensors' shapes show that there is too little to share.
 Splits plan_splits(const Plan& plan) {
   const AttendParams& params = plan.launch.params;
   const JobShape shape = plan.launch.shape;
-  const int resident = greater(occupancy(plan.kernel.entry, plan.warps * kLanes, plan.shared_bytes), 1);
   const int64_t keys = greater(params.paging.table.size[1] * params.paging.block_size, params.visible.size[2]);
   const int64_t tiles_each = keys / kTile + 1;
   const double most_tiles =
       static_cast<double>(params.q.tokens()) * params.q.heads() * shape.slices * static_cast<double>(tiles_each);
-  const auto workers =
-      static_cast<int>(lesser<double>(resident * Context::current().processors, most_tiles / kFewestWorkerTiles + 1));
-  const int64_t rows = int64_t{2} * workers * shape.rows;
-  return {shape, workers, workspace<int64_t>(params.paging.batch() + 1), workspace<SoftmaxState>(rows),
-          workspace<float>(rows * shape.slice_channels)};
+  const auto workers = static_cast<int>(lesser<double>(slots_of(plan), most_tiles / kFewestWorkerTiles + 1));
+  return {shape, workers, workspace<int64_t>(params.paging.batch() + 1),
+          partials_for(int64_t{2} * workers * shape.rows, shape)};
 }
 
-/// Attention over the keys of one kind of pool that `choice` passes.
-void attend_part(const AttendParams& params, const Verdicts& verdicts, const TileChoice& choice) {
-  constexpr int kPrefillRows = 128;  // more share each tile; fewer leave room for a second thread block
+/// As many runs as fill the GPU once. A few queries after a long cache would otherwise leave most of it idle.
+Cuts plan_cuts(const Plan& plan) {
+  const AttendParams& params = plan.launch.params;
+  const JobShape shape = plan.launch.shape;
+  const int64_t streams = int64_t{params.k_pool.heads} * shape.slices;
+  const int64_t rows = params.q.tokens() * params.group();
+  const int64_t capacity = params.paging.table.size[1] * params.paging.block_size;
+  const int64_t keys = params.scoring.window > 0 ? lesser(capacity, params.scoring.window) : capacity;
+  const int64_t count =
+      lesser(slots_of(plan) / (streams * ceil_div<int64_t>(rows, shape.rows)), keys / kTile / kFewestRunTiles);
+  return count < 2 ? Cuts{} : Cuts{static_cast<int>(count), partials_for(count * streams * rows, shape)};
+}
+
+/// Attention over the keys of one kind of pool.
+void attend_part(const AttendParams& params, const Verdicts& verdicts) {
   const int64_t tokens = params.q.tokens();
   const int64_t batch = params.paging.batch();
   AttendLaunch common;
   common.params = params;
   common.verdicts = verdicts;
-  common.choice = choice;
   const bool rotated = is_rotated(params.v_pool.format);
   const int plain_channels = round_up(params.out.channels(), kGroup);
   common.stored_channels =
@@ -277,11 +314,12 @@ void attend_part(const AttendParams& params, const Verdicts& verdicts, const Til
 
   const bool all_listed = params.visible && !params.use_visible;
   if (batch > 0 && tokens > 1 && tokens * params.group() > kMostSplitRows && !all_listed) {
-    const Plan whole = plan_jobs(common, float32, false, kPrefillRows);
-    const JobShape shape = whole.launch.shape;
-    launch(whole.kernel.entry,
-           first_query_block(tokens, batch, params.group(), shape) * params.k_pool.heads * shape.slices,
-           whole.warps * kLanes, whole.shared_bytes, whole.launch);
+    Plan prefill = plan_jobs(common, float32, false, kMostJobRows);
+    const JobShape shape = prefill.launch.shape;
+    common.cuts = prefill.launch.cuts = plan_cuts(prefill);
+    const int64_t jobs = first_query_block(tokens, batch, params.group(), shape) * params.k_pool.heads * shape.slices;
+    launch(prefill.kernel.entry, jobs * common.cuts.count, prefill.warps * kLanes, prefill.shared_bytes,
+           prefill.launch);
   }
   launch(finish_kernel, ceil_div<int64_t>(tokens * finishers_of_token(params.q), kFinishWarps), kFinishWarps * kLanes,
          kFinishWarps * common.stored_channels * 4, common);
@@ -304,7 +342,7 @@ class Parts {
   }
 
   /// Sink logits go into the last part.
-  void add(AttendParams params, const TileChoice& choice = {}) {
+  void add(AttendParams params) {
     const int64_t index = all_.lses.size[0]++;
     const int64_t row_bytes = all_.parts.bytes.stride[1];
     params.out.dtype = Dtype::kF32;
@@ -313,7 +351,7 @@ class Parts {
     params.out.bytes.stride[1] = row_bytes;
     params.lse.data = lses_ + index * all_.lses.size[1];
     if (index + 1 < all_.parts.tokens()) params.sink_logits = {};
-    attend_part(params, verdicts_, choice);
+    attend_part(params, verdicts_);
   }
 
   const MergeParams& all() const { return all_; }
@@ -327,24 +365,16 @@ class Parts {
 }  // namespace
 
 void attend(const AttendParams& params) {
+  ops::require(!params.prefill.ends, "sparse prefill has no CUDA kernel: on a GPU, dense attention is faster");
   require_aligned(params.k_pool, "k_pool");
   require_aligned(params.v_pool, "v_pool");
   const int64_t tokens = params.q.tokens();
   if (tokens == 0 || lean::attend(params)) return;
-  const bool has_copies = params.scoring.exact.tokens.given;
-  const bool is_sparse = params.prefill.ends && tokens >= kPrefillTile;
   const Verdicts verdicts = check_step(AttendRule{params}, tokens, params.visible ? kListCheckBytes : 0);
-  if (!has_copies && !is_sparse) return attend_part(params, verdicts, {});
-
-  Parts parts(params, verdicts, has_copies && is_sparse ? 3 : 2);
-  if (has_copies) parts.add(params.on_copies());
-  TileChoice choice = is_sparse ? open_tiles(params, verdicts) : TileChoice{};
-  parts.add(params, choice);
-  if (is_sparse) {
-    choose_tiles(params, verdicts, choice, parts.all().lses);
-    choice.wanted = Fate::kChosen;
-    parts.add(params, choice);
-  }
+  if (!params.scoring.exact.tokens) return attend_part(params, verdicts);
+  Parts parts(params, verdicts, 2);
+  parts.add(params.on_copies());
+  parts.add(params);
   merge(parts.all());
 }
 

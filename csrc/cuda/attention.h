@@ -32,7 +32,7 @@ struct AttendLaunch {
   AttendParams params;
   Verdicts verdicts;
   Splits splits;
-  TileChoice choice;
+  Cuts cuts;
   int stored_channels = 0;          // of the values, as they are added up: whole groups
   float* rotated_totals = nullptr;  // [tokens, heads, stored_channels] in place of `out`, where those are rotated
   bool split = false;               // which of the two kinds of job this launch runs
@@ -85,8 +85,9 @@ struct Results {
     const AttendParams& params = launch.params;
     const auto bytes = [](float* floats) { return reinterpret_cast<uint8_t*>(floats); };
     if (task.partial_row >= 0) {
-      launch.splits.states[task.partial_row + row] = state;
-      return {bytes(launch.splits.totals + (task.partial_row + row) * launch.shape.slice_channels),
+      const Partials& partials = launch.split ? launch.splits.partials : launch.cuts.partials;
+      partials.states[task.partial_row + row] = state;
+      return {bytes(partials.totals + (task.partial_row + row) * launch.shape.slice_channels),
               state.sum == 0.0f ? 0.0f : 1.0f};
     }
     const float factor = finish_row(params, query.token, query.head, state, task.slice == 0);
@@ -102,14 +103,7 @@ KVSTORE_DEVICE void write_total(RowResult result, Dtype dtype, int channel, floa
 
 /// Whether some row of a task may not read one of the lanes' keys, beyond what `QueryRow::sees` says.
 KVSTORE_DEVICE bool is_disputed(const AttendLaunch& launch, const Task& task, int key) {
-  if (launch.choice.skippable == nullptr && !launch.params.scoring.exact.tokens) return false;
-  return ballot(key >= 0 && (!task.undisputed.holds(key) || task.filters_passing(key) < 3)) != 0;
-}
-
-KVSTORE_DEVICE TileFilter filter_of(const AttendLaunch& launch, const Task& task, int token) {
-  const AttendParams& params = launch.params;
-  return launch.choice.filter({params.scoring, params.paging, task.queries.seq}, token, task.queries.kv_head,
-                              params.k_pool.heads);
+  return launch.params.scoring.exact.tokens && ballot(key >= 0 && !task.undisputed.holds(key)) != 0;
 }
 
 /// Plans in shared memory, which keeps the task out of the main loop's registers.
@@ -118,8 +112,9 @@ KVSTORE_DEVICE void plan_task(const AttendLaunch& launch, int64_t at) {
   if (thread_index() == 0) {
     Task& task = *shared_at<Task>(0);
     task = launch.split ? split_task(launch.params, launch.splits, grid_index(), at)
-                        : whole_task(launch.params, launch.shape, launch.verdicts, grid_index());
-    if (task.queries.rows > 0) task.divide_keys({launch.params, launch.shape, task.queries.seq}, launch.choice);
+                        : prefill_task(launch.params, launch.shape, launch.cuts, launch.verdicts, grid_index());
+    if (task.queries.rows > 0)
+      task.undisputed = KeySpan::of(Jobs(launch.params, launch.shape, task.queries.seq).undisputed_keys(task.queries));
   }
   sync_threads();
 }
@@ -141,7 +136,6 @@ KVSTORE_DEVICE void run_task(const AttendLaunch& launch, const Task& task) {
     bool fetched = false;
     while (!fetched && next_tile < task.end_tile && (!holding || free_stage != stage)) {
       next_key = task.keys.key(next_tile++);
-      if (launch.choice.skippable != nullptr && task.filters_passing(next_key) == 0) next_key = -1;
       fetched = scoring.mask ? mask_shows_any(scoring, task.queries, next_key) : ballot(next_key >= 0) != 0;
     }
     if (fetched) math.fetch(next_key, free_stage);

@@ -147,11 +147,7 @@ class FloatMath {
   static constexpr int kSliceChannels = kMaxHeadDim;
 
   KVSTORE_DEVICE FloatMath(const AttendLaunch& launch, const Task& task)
-      : launch_(launch), task_(task), scorer_(launch.params, launch.shared, task.queries) {
-    if (lane_index() >= scorer_.rows()) return;
-    QueryRow& row = scorer_.query_rows()[lane_index()];
-    row.filter = filter_of(launch, task, row.token);
-  }
+      : launch_(launch), task_(task), scorer_(launch.params, launch.shared, task.queries) {}
 
   KVSTORE_DEVICE void fetch(int /*key*/, int /*stage*/) const {}
 

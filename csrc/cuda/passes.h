@@ -14,7 +14,6 @@ struct QueryRow {
   int place = 0;
   int position = 0;
   KeySpan sinks, recent;  // the places that it sees
-  TileFilter filter{};
 
   KVSTORE_DEVICE static QueryRow of(const Sequence& sequence, int token, int head) {
     const int64_t place = sequence.query_place(token);
@@ -63,7 +62,7 @@ KVSTORE_DEVICE float roughly_capped(float score, float cap, float inverse_cap) {
 /// The passes after the cap. Hiding replaces the score, which may be NaN.
 KVSTORE_DEVICE float biased(const Sequence& sequence, const QueryRow& row, PlacedKey key, float score) {
   const Scoring& scoring = sequence.scoring;
-  if (!row.sees(key.place) || sequence.tree_hides(row.token, key.key) || !row.filter.passes(key.key)) return -kInfinity;
+  if (!row.sees(key.place) || sequence.tree_hides(row.token, key.key)) return -kInfinity;
   const ExactRule& exact = scoring.exact;
   if (exact.tokens && sequence.exact_keys(row.token, row.place).holds(key.key, key.place) != exact.on_copies)
     return -kInfinity;

@@ -1,11 +1,12 @@
 // How attention is cut into work.
 //
 // A *job* is a block of query rows that share their keys, and a slice of the value channels. A sequence with many
-// rows gives each job a thread block. The tiles of all other sequences' jobs are laid end to end and dealt evenly to
-// as many thread blocks as the GPU holds at once (stream-K), and a last kernel merges the jobs that were cut.
+// rows gives each job a thread block, or several where those would not fill the GPU. The tiles of all other sequences'
+// jobs are laid end to end and dealt evenly to as many thread blocks as the GPU holds at once (stream-K). A last kernel
+// merges the jobs that several thread blocks had.
 #pragma once
 
-#include "cuda/tile_choice.h"
+#include "cuda/checks.h"
 
 namespace kvstore::cuda {
 
@@ -148,20 +149,37 @@ struct Jobs {
   KVSTORE_DEVICE int64_t tiles_each() const { return greater(split_keys(queries(0, 0)).tiles(), 1); }
 };
 
+/// Results over some of the keys.
+struct Partials {
+  SoftmaxState* states = nullptr;  // [rows]
+  float* totals = nullptr;         // [rows, slice_channels]
+};
+
 /// The jobs whose keys are split, and their partial results. A worker has two places for those: one for the job
 /// that it starts in, and one for a later job that it ends in.
 struct Splits {
   JobShape shape;
   int workers = 0;
   int64_t* first_tiles = nullptr;  // [batch + 1]
-  SoftmaxState* states = nullptr;  // [2 * workers, rows]
-  float* totals = nullptr;         // [2 * workers, rows, slice_channels]
+  Partials partials;               // [2 * workers, rows]
 
   KVSTORE_DEVICE int64_t worker_tiles(int64_t batch) const {
     return greater(ceil_div<int64_t>(first_tiles[batch], workers), kFewestWorkerTiles);
   }
   KVSTORE_DEVICE int64_t first_partial_row(int64_t worker, bool later_job) const {
     return (2 * worker + (later_job ? 1 : 0)) * shape.rows;
+  }
+};
+
+/// The jobs of sequences with many rows each have their tiles cut into `count` even runs, one for each thread block.
+struct Cuts {
+  int count = 1;
+  Partials partials;  // [count, slices, kv_heads, tokens, group], with more than one run
+
+  KVSTORE_DEVICE static int64_t partial_row(const AttendParams& params, JobShape shape, int run, int slice,
+                                            int64_t token, int head) {
+    const int64_t stream = (int64_t{run} * shape.slices + slice) * params.k_pool.heads + head / params.group();
+    return (stream * params.q.tokens() + token) * params.group() + head % params.group();
   }
 };
 
@@ -175,23 +193,6 @@ struct Task {
   int64_t partial_row = -1;  // -1: the task is the whole job
   int64_t next = -1;         // the worker's next tile among all; -1: none
   KeySpan undisputed;        // see Jobs::undisputed_keys
-  TileFilter filters[3];     // of the tiles of queries that its rows, at most 128, can lie in
-
-  /// Works out the last two.
-  KVSTORE_DEVICE void divide_keys(const Jobs& jobs, const TileChoice& choice) {
-    const int last = queries.token(queries.rows - 1);
-    undisputed = KeySpan::of(jobs.undisputed_keys(queries));
-    for (int i = 0; i < 3 && choice.skippable != nullptr; ++i) {
-      const int token = lesser(queries.first_token + i * kPrefillTile, last);
-      filters[i] = choice.filter(jobs.sequence, token, queries.kv_head, jobs.params.k_pool.heads);
-    }
-  }
-
-  KVSTORE_DEVICE int filters_passing(int key) const {
-    int count = 0;
-    for (const TileFilter& filter : filters) count += filter.passes(key) ? 1 : 0;
-    return count;
-  }
 };
 
 /// The task of `worker` that starts at tile `at` of all; -1 asks for its first.
@@ -225,9 +226,11 @@ KVSTORE_INLINE int64_t first_query_block(int64_t first_token, int64_t seq, int g
 }
 
 /// The latest queries see the most keys. They go first, so that the GPU's multiprocessors finish together.
-KVSTORE_DEVICE Task whole_task(const AttendParams& params, JobShape shape, const Verdicts& verdicts, int64_t index) {
+KVSTORE_DEVICE Task prefill_task(const AttendParams& params, JobShape shape, const Cuts& cuts, const Verdicts& verdicts,
+                                 int64_t thread_block) {
   const Paging& paging = params.paging;
   if (!verdicts.step_passed()) return {};
+  const int64_t index = thread_block / cuts.count;
   const int group = params.group();
   const int64_t inner = int64_t{params.k_pool.heads} * shape.slices;
   const int64_t number = first_query_block(params.q.tokens(), paging.batch(), group, shape) - 1 - index / inner;
@@ -240,8 +243,12 @@ KVSTORE_DEVICE Task whole_task(const AttendParams& params, JobShape shape, const
   task.queries = jobs.queries(index % inner / shape.slices, number - first(seq));
   task.keys = jobs.dense_keys(task.queries.token(0) - jobs.sequence.first_token,
                               task.queries.token(task.queries.rows - 1) - jobs.sequence.first_token);
-  task.end_tile = task.keys.tiles();
+  const auto run = static_cast<int>(thread_block % cuts.count);
+  task.first_tile = static_cast<int>(int64_t{task.keys.tiles()} * run / cuts.count);
+  task.end_tile = static_cast<int>(int64_t{task.keys.tiles()} * (run + 1) / cuts.count);
   task.slice = static_cast<int>(index % shape.slices);
+  if (cuts.count > 1)
+    task.partial_row = Cuts::partial_row(params, shape, run, task.slice, task.queries.token(0), task.queries.head(0));
   return task;
 }
 

@@ -128,7 +128,6 @@ class TensorMath {
     if (lane < rows()) {
       const Sequence sequence(params_.scoring, params_.paging, block.seq);
       query_rows()[lane] = QueryRow::of(sequence, block.token(first_row() + lane), block.head(first_row() + lane));
-      query_rows()[lane].filter = filter_of(launch_, task_, query_rows()[lane].token);
       source = params_.q.row(query_rows()[lane].token, query_rows()[lane].head);
     }
     float factor = 1.0f;

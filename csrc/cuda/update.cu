@@ -1,5 +1,6 @@
 // Writing tokens, their copies and their summaries. A thread block takes some keys of one head, a tile at a time: warps
-// prepare its rows in shared memory, then each thread encodes a group with the codec of core/.
+// prepare its rows in shared memory, then each thread encodes a group with the codec of core/. Encoded rows leave
+// together: the codec writes single bytes, and in pinned host memory each would cross the bus alone.
 #include "cuda/checks.h"
 #include "cuda/summaries.h"
 
@@ -86,6 +87,8 @@ class TileWriter {
   }
 
   KVSTORE_DEVICE void write_quantized(CentreRule rule) const {
+    for (int at = 16 * thread_index(); at < kTile * pool_.layout.bytes; at += 16 * thread_count())
+      store(encoded(0) + at, Words<4>{});  // a short row has padding, which the codec leaves alone
     for (int row = warp_index(); row < kTile; row += warp_count()) {
       const RowState state = row >= begin_ && row < end_ ? prepare(row) : RowState::kAbsent;
       if (lane_index() == 0) states()[row] = state;
@@ -95,6 +98,8 @@ class TileWriter {
     const int rows = end_ - begin_;
     for (int item = thread_index(); item < rows * pool_.layout.groups; item += thread_count())
       encode(begin_ + item % rows, item / rows);
+    sync_threads();  // the rows are encoded
+    store_rows();
     sync_threads();
   }
 
@@ -102,6 +107,9 @@ class TileWriter {
   KVSTORE_DEVICE static RowState* states() { return shared_at<RowState>(0); }
   /// Neighbouring threads encode the same group of neighbouring rows, so the stride is odd.
   KVSTORE_DEVICE float* values(int row) const { return shared_at<float>(kStateBytes) + row * (channels_ + 1); }
+  KVSTORE_DEVICE uint8_t* encoded(int row) const {
+    return reinterpret_cast<uint8_t*>(values(kTile)) + row * pool_.layout.bytes;
+  }
   KVSTORE_DEVICE const uint8_t* source(int row) const { return rows_.row(token_of_start_ + row, stored_.head); }
 
   KVSTORE_DEVICE RowState prepare(int row) const {
@@ -174,13 +182,26 @@ class TileWriter {
 
   KVSTORE_DEVICE void encode(int row, int group) const {
     const RowLayout& layout = pool_.layout;
-    uint8_t* out = stored_.row(start_ + row);
+    uint8_t* out = encoded(row);
     const float* x = values(row) + group * kGroup;
     if (states()[row] != RowState::kEncoded) {
       if (group == 0) fill_rotated_row(states()[row] == RowState::kInHeader ? 0.0f : kNan, layout, out);
       return;
     }
     encode_group(pool_.format, x, layout, group, out);
+  }
+
+  /// A tile's rows lie end to end, from a multiple of 16 bytes on.
+  KVSTORE_DEVICE void store_rows() const {
+    const uint8_t* from = encoded(begin_);
+    uint8_t* to = stored_.row(start_ + begin_);
+    const int bytes = (end_ - begin_) * pool_.layout.bytes;
+    if (((begin_ * pool_.layout.bytes) | bytes) % 16 == 0) {
+      for (int at = 16 * thread_index(); at < bytes; at += 16 * thread_count())
+        store(to + at, load<Words<4>>(from + at));
+    } else {
+      for (int at = 2 * thread_index(); at < bytes; at += 2 * thread_count()) store(to + at, load<uint16_t>(from + at));
+    }
   }
 
   const StoredHead& stored_;
@@ -231,7 +252,8 @@ __global__ void __launch_bounds__(kWriteThreads) write_kernel(const __grid_const
 }
 
 int tile_bytes(const Pool& pool) {
-  return is_quantized(pool.format) ? kStateBytes + kTile * (pool.layout.padded_channels() + 1) * 4 : 0;
+  return is_quantized(pool.format) ? kStateBytes + kTile * ((pool.layout.padded_channels() + 1) * 4 + pool.layout.bytes)
+                                   : 0;
 }
 
 }  // namespace

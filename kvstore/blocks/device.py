@@ -40,6 +40,10 @@ class DeviceMemory:
         """torch's allocator takes back only whole tensors, when the pool goes."""
 
 
+def is_pinned(pool: Pool, layer: int) -> bool:
+    return False
+
+
 class DevicePool(Pool):
     """Treats many blocks in one launch for each tensor, where the host's pool takes them one by one."""
 

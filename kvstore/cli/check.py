@@ -5,9 +5,21 @@ import argparse
 import torch
 
 from ..native import backends
-from ..native.selfcheck import HOST, checks, failures
+from ..native.selfcheck import HOST, checks, fault_of
 
 HELP = "test the kernels on the CPU and on each GPU"
+
+
+def _passes(device: torch.device) -> bool:
+    """Each check is named before it starts, so that a slow or stuck one shows."""
+    named, failed = checks(short=False, gpu=device != HOST), []
+    for number, (name, check) in enumerate(named.items(), 1):
+        print(f"{device}: {number}/{len(named)} {name} ...", end=" ", flush=True)
+        fault = fault_of(check, device)
+        print(f"FAILED: {fault}" if fault else "ok", flush=True)
+        failed += [name] * bool(fault)
+    print(f"{device}: FAILED ({'; '.join(failed)})" if failed else f"{device}: all {len(named)} checks passed")
+    return not failed
 
 
 def run(_: argparse.Namespace) -> int:
@@ -16,13 +28,6 @@ def run(_: argparse.Namespace) -> int:
     for device in [HOST, *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]:
         if device != HOST and (obstacle := backends.obstacle(device)):
             print(f"{device}: not checked, as {obstacle}")
-            continue
-        try:
-            wrong = list(failures(device))
-        except RuntimeError as error:  # a kernel could not start
-            wrong = [str(error)]
-        print(f"{device}: {'FAILED' if wrong else f'all {len(checks(False))} checks passed'}")
-        for failure in wrong:
-            print(f"  {failure}")
-        status |= bool(wrong)
+        else:
+            status |= not _passes(device)
     return status

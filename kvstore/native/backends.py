@@ -55,9 +55,15 @@ def usable_gpu(device: torch.device) -> torch.device:
     if not torch.cuda.is_current_stream_capturing():  # the check reads results back, which a capture forbids
         with _lock:
             if device not in _working:
-                selfcheck.require_right_answers(device)
+                selfcheck.require_right_answers(device, selfcheck.checks(short=True, gpu=True))
                 _working.add(device)
     return device
+
+
+@functools.cache
+def vet_pinned(device: torch.device) -> None:
+    """Raise unless the kernels on a usable GPU read pinned host memory rightly."""
+    selfcheck.require_right_answers(device, selfcheck.PINNED)
 
 
 def kernel_device(device: Any) -> torch.device:

@@ -3,15 +3,18 @@
 Even the short form starts every CUDA kernel.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
 from .. import _C
+from ..errors import CacheFullError
 from .formats import RowLayout
-from .fused import fused_attention
+from .fused import FEWEST_PLANNED, Result, can_fuse, fused_attention, ragged_attention
+from .lending import Lender
+from .memory import GpuMemory
 from .merge import merge_states
 from .operators import call
 
@@ -85,13 +88,20 @@ class _Stored:
 
 
 def _attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float = 0.0
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float = 0.0, window: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Causal attention and its LSE, in float64 on the host."""
     k, v = (x.to(HOST, torch.float64).repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
     scores = torch.einsum("qhc,khc->hqk", q.double(), k) * (scale or q.shape[-1] ** -0.5)
-    scores = scores + torch.full_like(scores[0], -torch.inf).triu(len(k) - len(q) + 1)
+    hidden = torch.full_like(scores[0], -torch.inf)
+    scores = scores + hidden.triu(len(k) - len(q) + 1) + hidden.tril(len(k) - len(q) - (window or len(k)))
     return torch.einsum("hqk,khc->qhc", scores.softmax(-1), v), scores.logsumexp(-1).T
+
+
+def _require_attention(result: Result, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, window: int = 0) -> None:
+    """In 16 bits. `q` may be only the last of the queries."""
+    for what, actual, expected in zip(("the output", "the LSE"), result, _attention(q, k, v, 0, window), strict=True):
+        _require_close(what, actual[-len(q) :], expected, 0.01)
 
 
 def _check_format(name: str, head_dim: int, device: torch.device) -> None:
@@ -112,6 +122,12 @@ def _check_format(name: str, head_dim: int, device: torch.device) -> None:
         expected, expected_lse = _attention(q, k, v) if keys is None else _attention(q, k[keys], v[keys])
         _require_close(what, out, expected, bound)
         _require_close(f"the LSE of {what}", lse, expected_lse, bound / 4)
+
+
+def _check_few_queries(device: torch.device) -> None:
+    tokens, q = _normal(2, 600, KV_HEADS, 32, seed=16).bfloat16(), _normal(70, HEADS, 32, seed=17).bfloat16()
+    stored = _Stored(device, tokens, "bf16")
+    _require_attention(call(torch.ops.kvstore.attend, q.to(device), *stored.pools, *stored.step(70)), q, *tokens)
 
 
 def _check_exact_tokens(head_dim: int, device: torch.device) -> None:
@@ -157,12 +173,44 @@ def _check_anchors(device: torch.device) -> None:
     _require_close("the blocks' means", call(torch.ops.kvstore._anchors, *arguments), means, 1e-5)
 
 
-def _check_fused(device: torch.device) -> None:
-    tokens, q = _normal(2, 128, KV_HEADS, 64, seed=14).bfloat16(), _normal(128, HEADS, 64, seed=15).bfloat16()
-    k, v = tokens.to(device)
-    if result := fused_attention(q.to(device), k, v, True, 1 / 8):
-        for what, actual, expected in zip(("the output", "the LSE"), result, _attention(q, *tokens), strict=True):
-            _require_close(what, actual, expected, 0.01)
+def _check_fused(queries: int, keys: int, head_dim: int, window: int, device: torch.device) -> None:
+    tokens, q = (
+        _normal(2, keys, KV_HEADS, head_dim, seed=14).bfloat16(),
+        _normal(queries, HEADS, head_dim, seed=15).bfloat16(),
+    )
+    if can_fuse(there := q.to(device), head_dim, scale := head_dim**-0.5):
+        k, v = tokens.to(device)
+        _require_attention(fused_attention(there, k, v, True, scale, window), q[-64:], *tokens, window)
+
+
+def _check_ragged(device: torch.device) -> None:
+    """The first sequence has 70 of its 96 keys, and 30 queries. The second has the rest."""
+    tokens, q = _normal(2, 200, KV_HEADS, 64, seed=18).bfloat16(), _normal(80, HEADS, 64, seed=19).bfloat16()
+    if can_fuse(there := q.to(device), 64, 1 / 8):
+        bounds = torch.tensor([[0, 30, 80], [0, 96, 200], [70, 104, 0]], dtype=torch.int32, device=HOST)
+        k, v = tokens.to(device)
+        out, lse = ragged_attention(there, k, v, bounds.to(device), (50, 104), 1 / 8, 60)
+        _require_attention((out[:30], lse[:30]), q[:30], tokens[0, :70], tokens[1, :70], 60)
+        _require_attention((out, lse), q[30:], tokens[0, 96:], tokens[1, 96:], 60)
+
+
+def _check_memory(pinned: bool, device: torch.device) -> None:
+    """A pool's memory grows around its tokens, which the kernels then read where they lie."""
+    tokens, q = _normal(2, 100, KV_HEADS, 128, seed=20).bfloat16(), _normal(1, HEADS, 128, seed=21).bfloat16()
+    stored = _Stored(device, tokens, "bf16")
+    (blocks, *shape), block_bytes = stored.pools[0].shape, stored.pools[0][0].nbytes
+    memory = GpuMemory([block_bytes] * 2 + [16], [pinned, pinned, False], device)
+
+    def pools(count: int) -> list[torch.Tensor]:
+        return [region.view(torch.bfloat16).view(-1, *shape) for region in memory.resize(count, count)[:2]]
+
+    for pool, own in zip(pools(blocks), stored.pools, strict=True):
+        pool.copy_(own)
+    if any(pool[blocks:].any() for pool in pools(300)):  # past the first page
+        raise WrongAnswerError("new blocks do not hold zeros")
+    lent = Lender(device).gather(pools(blocks), [stored.ints(list(range(blocks)))], pinned)
+    for read in (pools(blocks), lent):
+        _require_attention(call(torch.ops.kvstore.attend, q.to(device), *read, *stored.step(1)), q, *tokens)
 
 
 def _check_retrieval(selector: str, head_dim: int, device: torch.device) -> None:
@@ -196,7 +244,12 @@ def _check_merge(device: torch.device) -> None:
     _require_close("the merged LSE", lse, lses.double().logsumexp(0), 1e-5)
 
 
-def checks(short: bool) -> dict[str, Check]:
+# Not in the short form: it is run when a GPU first gets such a pool.
+PINNED: dict[str, Check] = {"a pool in pinned memory": partial(_check_memory, True)}
+
+
+def checks(short: bool, gpu: bool) -> dict[str, Check]:
+    """By name: those for the CUDA kernels, or for the CPU's."""
     found: dict[str, Check] = {}
     for head_dim in (128, *OTHER_HEAD_DIMS):
         for name in ("rot4",) if short and head_dim != 128 else STORAGE_ERRORS:
@@ -205,26 +258,32 @@ def checks(short: bool) -> dict[str, Check]:
         found[f"exact tokens at head size {head_dim}"] = partial(_check_exact_tokens, head_dim)
     for selector, head_dim in (("sketch", 128), ("sketch", 64), ("minmax", 64)):
         found[f"retrieval by {selector} at head size {head_dim}"] = partial(_check_retrieval, selector, head_dim)
+    found["a few queries after many keys"] = _check_few_queries
+    found |= {"importance": _check_importance, "anchors": _check_anchors, "merge": _check_merge}
+    if not gpu:
+        return found | {"sparse prefill": _check_sparse_prefill}
     return found | {
-        "sparse prefill": _check_sparse_prefill,
-        "importance": _check_importance,
-        "anchors": _check_anchors,
-        "merge": _check_merge,
-        "torch's fused attention": _check_fused,
+        "torch's attention for a long prompt": partial(_check_fused, FEWEST_PLANNED, FEWEST_PLANNED, 64, 0),
+        "torch's attention with a window, at head size 20": partial(_check_fused, 64, 150, 20, 50),
+        "torch's attention for ragged prompts": _check_ragged,
+        "a pool that grows": partial(_check_memory, False),
+        **({} if short else PINNED),
     }
 
 
-def failures(device: torch.device, short: bool = False) -> Iterator[str]:
-    for name, check in checks(short).items():
-        try:
-            check(device)
-        except WrongAnswerError as error:
-            yield f"{name}: {error}"
+def fault_of(check: Check, device: torch.device) -> str | None:
+    """What went wrong, if anything did. A full GPU says nothing about the kernels, so that is raised."""
+    try:
+        check(device)
+    except (torch.OutOfMemoryError, CacheFullError):
+        raise
+    except RuntimeError as error:  # a wrong answer, or a kernel that could not run
+        return str(error)
+    return None
 
 
-def require_right_answers(device: torch.device) -> None:
-    wrong = list(failures(device, short=True))
-    if wrong:
+def require_right_answers(device: torch.device, named: dict[str, Check]) -> None:
+    if wrong := [f"{name}: {fault}" for name, check in named.items() if (fault := fault_of(check, device))]:
         raise WrongAnswerError(
             f"kvstore's kernels give wrong answers on {device}, so it will not use them ({'; '.join(wrong)})"
         )

@@ -1,5 +1,7 @@
 """Sparse prefill: which queries it covers, where a prompt may be cut, and what the kernel skipped."""
 
+import functools
+import warnings
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,22 @@ def cut_at(sparse: Sparse | None, start: int, count: int) -> int:
     return max((start + count) // TILE_TOKENS, start // TILE_TOKENS + 1) * TILE_TOKENS - start
 
 
-def mark_prompts(step: Step) -> None:
+@functools.cache
+def _say_dense() -> None:
+    warnings.warn(
+        "prefill_mass has no effect on a GPU, where choosing tiles takes about as long as reading them all: "
+        "prompts are read densely",
+        stacklevel=2,
+    )
+
+
+def mark_prompts(step: Step, on_gpu: bool) -> None:
     """Add to a step that has not been sent yet where each prompt's sparse queries end."""
     prompts = [span.tokens > 0 and not span.decode for span in step.spans]
-    if step.shape.tokens >= TILE_TOKENS if step.static else any(prompts):
+    if on_gpu:
+        if any(prompts):
+            _say_dense()
+    elif step.shape.tokens >= TILE_TOKENS if step.static else any(prompts):
         ends = [max(span.dense_from, 1) * is_prompt for span, is_prompt in zip(step.spans, prompts, strict=True)]
         keys = sum(span.dense_keys for span in step.spans if not span.decode)
         step.arrays["prefill_ends"] = np.array(ends + [0] * (step.shape.batch - len(ends)), np.int32)

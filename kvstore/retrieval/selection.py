@@ -39,8 +39,8 @@ def recall_of(dense_lse: torch.Tensor, kept_lse: torch.Tensor) -> torch.Tensor:
 
 
 class Retrieval:
-    def __init__(self, sparse: Sparse, pool: Pool) -> None:
-        self.sparse, self.pool = sparse, pool
+    def __init__(self, sparse: Sparse, pool: Pool, on_gpu: bool) -> None:
+        self.sparse, self.pool, self.on_gpu = sparse, pool, on_gpu  # `on_gpu`: its caller is, under offload too
         self.settings(sparse)
         with torch.inference_mode(False):
             # Keys that sparse decoding has read and that dense attention would have; then the same for prompts.
@@ -69,7 +69,7 @@ class Retrieval:
         self.pool.expect_reads(any(flags), sparse.dense_layers)
         step.sparse = sparse
         if sparse.prefill_mass is not None:
-            prefill.mark_prompts(step)
+            prefill.mark_prompts(step, self.on_gpu)
         if not (any(flags) or (step.static and share_of(sparse) < 1)):
             return step
         listed = [span._replace(tokens=span.tokens * flag) for span, flag in zip(step.spans, flags, strict=True)]

@@ -83,7 +83,7 @@ def test_retrieved_keys(backend, selector):
     assert_same(batch.cache.attend(0, step, q, return_lse=True), batch.check([1, 1], q, visible=chosen))
 
 
-def test_sparse_prefill_skips_no_exact_key(backend):
+def test_sparse_prefill_skips_no_exact_key(backend, cpu_only):
     sparse = kvstore.Sparse(1.0, dense_layers=0, prefill_mass=0.3)
     batch = ExactBatch(backend, [1600], heads=2, kv_heads=1, head_dim=32, exact_tokens=700, sparse=sparse)
     step, q = batch.cache.view([0], [192]), batch.queries(192)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import kvstore
 from tests.support.accuracy import assert_attention, assert_same
-from tests.support.op_calls import CPU_ONLY, FUSED, OPERATORS, ints, ops, valid_calls
+from tests.support.op_calls import CPU_ONLY, EVERYWHERE, FUSED, OPERATORS, ints, ops, valid_calls
 
 REFUSED = (ValueError, IndexError)
 
@@ -145,15 +145,20 @@ def fuzz(name, rounds):
     assert rounds / 10 < refused < rounds
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", EVERYWHERE)
 def test_spoiled_arguments_are_refused_or_harmless(backend, name):
     fuzz(name, 400)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", EVERYWHERE)
 def test_spoiled_arguments_at_length(backend, name):
     fuzz(name, 5000)
+
+
+@pytest.mark.parametrize("rounds", [400, pytest.param(5000, marks=pytest.mark.slow)])
+def test_spoiled_arguments_of_sparse_prefill(backend, cpu_only, rounds):
+    fuzz("_prefill", rounds)
 
 
 @pytest.mark.parametrize(("name", "size"), [("get", "stop"), ("select", "width")])

@@ -14,10 +14,7 @@ SETTINGS = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(autouse=True)
-def cpu_only(backend):
-    if backend.device != "cpu":
-        pytest.skip("identical bits are promised on CPUs only")
+pytestmark = pytest.mark.usefixtures("cpu_only")  # identical bits are promised on CPUs only
 
 
 def empty_batch(backend, kv_dtype, budget):

@@ -14,6 +14,8 @@ from tests.support.random_options import rope_tables
 SPARSE = kvstore.Sparse(1.0, dense_layers=0, prefill_mass=0.9)
 LENGTH = 24 * TILE
 
+pytestmark = pytest.mark.usefixtures("cpu_only")  # a GPU reads prompts densely
+
 
 def prompt(backend, kv_dtype="f32", length=LENGTH, sparse=SPARSE, **shape):
     """A batch of one sequence, and all its queries."""

@@ -7,6 +7,7 @@ from tests.support.random_options import rope_tables
 
 ops = torch.ops.kvstore
 OPERATORS = ("update", "get", "attend", "select", "merge", "_prefill", "_retrieve", "_mass", "_anchors", "_summarize")
+EVERYWHERE = tuple(name for name in OPERATORS if name != "_prefill")  # that one has no CUDA kernel
 FUSED = "_decode"  # two of those in one call: it may write before its second half refuses an argument
 CPU_ONLY = "_linear"
 

@@ -3,9 +3,11 @@
 `python -m tests.backends.cuda.device_cases` runs them all on the pretended device.
 """
 
+import contextlib
 import sys
 import tempfile
 import traceback
+import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -16,6 +18,8 @@ from torch.utils._pytree import tree_map
 import kvstore
 from kvstore.blocks import prompts
 from kvstore.native import selfcheck
+from kvstore.retrieval import prefill
+from tests.backends.cuda import fused_stand_in
 from tests.support.retrieval import small_sparse
 
 
@@ -63,7 +67,7 @@ def drop_in(device, folder):
 
 
 def known_answers(device, folder):
-    selfcheck.require_right_answers(device)
+    selfcheck.require_right_answers(device, selfcheck.checks(short=True, gpu=device.type != "cpu"))
     return []
 
 
@@ -95,36 +99,54 @@ def batch_of_requests(device, folder, **generation):
     return kvstore.hf.generate_batch(model, prompts, 4, progress=False, **generation)
 
 
-def sparse_prefill(device, folder):
-    cache = kvstore.KVCache(1, 2, 32, sparse=small_sparse(prefill_mass=0.5), device=device)
-    step, (q, k) = cache.extend([cache.new_sequence()], [900]), torch.randn(2, 900, 2, 32).to(device)
-    cache.update(0, step, k, k)
-    return [cache.attend(0, step, q)]
+def sparse_prefill(device, folder, **options):
+    """A GPU reads densely. The format is f32, as in 16 bits its tensor cores round the weights and the CPU does not."""
+    sparse = small_sparse(prefill_mass=None if device.type == "cpu" else 0.5)
+    cache = kvstore.KVCache(1, 2, 32, kv_dtype="f32", sparse=sparse, device=device, **options)
+    prefill._say_dense.cache_clear()
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            step, (q, k) = cache.extend([cache.new_sequence()], [900]), normal(device, 2, 900, 2, 32)
+            cache.update(0, step, k, k)
+            out = cache.attend(0, step, q)
+    assert sum("prompts are read densely" in str(each.message) for each in said) == (device.type != "cpu")
+    return [out]
+
+
+@contextlib.contextmanager
+def fused_calls(device):
+    """The pretended device must call torch's fused attention. A real GPU has none for float32."""
+    if device.type != "pretend":
+        yield
+        return
+    with fused_stand_in.active(device.type) as calls:
+        yield
+    assert calls
 
 
 def fused_prompt(device, folder, **options):
     cache = kvstore.KVCache(1, 2, 32, kv_dtype="f32", device=device, **options)
-    seq, results = cache.new_sequence(), []
-    with mock.patch.object(prompts, "fused_attention", wraps=prompts.fused_attention) as fused:
-        for count in (300, 270):
-            cache.update(0, step := cache.extend([seq], [count]), *normal(device, 2, count, 2, 32))
-            results.append(cache.attend(0, step, normal(device, count, 4, 32), return_lse=True))
-    assert fused.called == (device.type != "cpu")
-    assert all(call.args[1].device == device for call in fused.call_args_list)
+    seqs, results = [cache.new_sequence(), cache.new_sequence()], []
+    with fused_calls(device):
+        for counts in ([300, 20], [270, 256], [300]):
+            cache.update(0, step := cache.extend(seqs[: len(counts)], counts), *normal(device, 2, sum(counts), 2, 32))
+            results.append(cache.attend(0, step, normal(device, sum(counts), 4, 32), return_lse=True))
     return results
 
 
-def long_prompt(device, folder, **options):
-    with mock.patch.object(prompts, "fused_attention", wraps=prompts.fused_attention) as fused:
-        logits = generate("llama", device, folder, lengths=(300, 260), **options)
-    assert fused.called == (device.type != "cpu")
-    return logits
+def long_prompt(device, folder, family="llama", **options):
+    """A model's prompt is read from its own keys, which are not gathered from the pool again."""
+    with fused_calls(device), mock.patch.object(prompts.Lender, "gather", side_effect=AssertionError):
+        return generate(family, device, folder, lengths=(300, 60), **options)
 
 
 CACHE_CASES = {
     "fused prompt": fused_prompt,
     "fused prompt, offloaded": partial(fused_prompt, offload="cpu"),
+    "fused prompt in a window": partial(fused_prompt, window=100),
     "sparse prefill": sparse_prefill,
+    "sparse prefill, in a file": lambda device, folder: sparse_prefill(device, folder, offload=folder),
     "dense": cache_story,
     "window": partial(cache_story, window=100, sink_tokens=4),
     "sparse": partial(cache_story, sparse=small_sparse(selector="minmax", reuse_tokens=2, reuse_layers=2, preselect=1)),
@@ -135,6 +157,7 @@ MODEL_CASES = {
     **{family: partial(generate, family) for family in ("llama", "gemma2", "gpt_oss", "deepseek_v3", "t5")},
     "long prompt": long_prompt,
     "long prompt, offloaded": partial(long_prompt, offload="cpu"),
+    "long prompt, with windows and sink logits": partial(long_prompt, family="gpt_oss"),
     "beams": partial(generate, "llama", generation={"num_beams": 2}),
     "prompt lookup": partial(generate, "llama", lengths=[90], generation={"prompt_lookup_num_tokens": 2}),
     "streaming": partial(generate, "llama", streaming=kvstore.Streaming(window=12, sink_tokens=3)),

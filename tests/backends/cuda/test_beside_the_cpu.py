@@ -29,8 +29,9 @@ def stored_bytes(backend, k, v, **options):
 
 
 @pytest.mark.parametrize("kv_dtype", FORMATS)
-def test_pools_hold_the_same_bytes(gpu, kv_dtype):
-    k, v = torch.randn(2, 560, 2, 80).bfloat16() + 3
+@pytest.mark.parametrize("head_dim", [20, 80])
+def test_pools_hold_the_same_bytes(gpu, kv_dtype, head_dim):
+    k, v = torch.randn(2, 560, 2, head_dim).bfloat16() + 3
     assert_same(*on_both(gpu, lambda *call: stored_bytes(*call, kv_dtype=kv_dtype), k, v))
 
 

@@ -9,16 +9,17 @@ from tests.backends.simt.gpu import PLAIN
 from tests.support.accuracy import assert_attention
 from tests.support.backends import DEFAULT
 from tests.support.batch import Batch
+from tests.support.op_calls import ops, valid_calls
 from tests.support.retrieval import small_sparse
 
 H100 = dataclasses.replace(PLAIN, processors=132, shared_bytes=227 * 1024)
 LLAMA = {"heads": 8, "kv_heads": 2, "head_dim": 128}  # a quarter of its heads
 
 
-def launches_of(batch, counts, **options):
+def launches_of(batch, counts, gpu=H100, **options):
     """Assert the result of one call, and return its launches."""
     q, step = batch.queries(sum(counts)), batch.cache.view(batch.seqs, counts)
-    with H100.launches() as started:
+    with gpu.launches() as started:
         result = batch.cache.attend(0, step, q, return_lse=True, **options)
     assert_attention(*result, q, batch.stored(), counts, batch.kv_dtype, **options)
     return started
@@ -52,3 +53,18 @@ def test_a_plain_sparse_step_chooses_in_three_kernels_and_checks_no_list(batch_s
     assert grids[:4] == (jobs + checks, *[jobs * splits] * 3)
     assert "ListedHalves" in names[4] and names[5] == "lean::merge_kernel<128>"
     assert grids[4] == min(jobs * -(-283 // 6), 132 - min(checks + 1, 4)) + checks
+
+
+@pytest.mark.parametrize(("length", "runs"), [(300, 1), (2048, 8), (4700, 16)])
+def test_a_few_queries_after_a_long_cache_cut_their_keys_into_runs(length, runs):
+    """Two KV heads have 400 rows each, in four blocks. A run has at least 8 tiles, and all fit the GPU at once."""
+    gpu = dataclasses.replace(H100, processors=64)
+    started = launches_of(Batch(DEFAULT, [length], "bf16", **LLAMA), [100], gpu)
+    assert [grid for name, grid in started if "TensorMath<2" in name] == [2 * 4 * runs]
+
+
+def test_sparse_prefill_has_no_kernel():
+    call = valid_calls("bf16", "minmax")["_prefill"]
+    with H100.launches() as started, pytest.raises(ValueError, match="dense attention is faster"):
+        ops._prefill(**call)
+    assert started == []

@@ -1,4 +1,4 @@
-"""`kvstore check`, the check before a GPU's first use, and pools that grow by copying. None of this needs a GPU."""
+"""`kvstore check`, and the check before a GPU's first use. None of this needs a GPU."""
 
 import contextlib
 
@@ -8,12 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvstore
 from kvstore import cli
-from kvstore.blocks.device import DevicePool
 from kvstore.native import backends as cuda
 from kvstore.native import selfcheck
-from tests.support import backends
+from tests.backends.cuda import fake_driver, fused_stand_in
 from tests.support.accuracy import assert_same
-from tests.support.batch import Batch
 
 FIRST_GPU = torch.device("cuda", 0)
 
@@ -35,7 +33,8 @@ class Spoiled(TorchDispatchMode):
 def test_the_check_command_passes_and_leaves_the_random_numbers_alone(capsys):
     before = torch.get_rng_state()
     assert cli.main(["check"]) == 0
-    assert "cpu: all 65 checks passed" in capsys.readouterr().out
+    printed = capsys.readouterr().out.splitlines()
+    assert (printed[0], printed[65]) == ("cpu: 1/65 f32 at head size 128 ... ok", "cpu: all 65 checks passed")
     assert_same(torch.get_rng_state(), before)
 
 
@@ -43,8 +42,8 @@ def test_the_check_command_passes_and_leaves_the_random_numbers_alone(capsys):
     ("name", "message"),
     [
         ("get", "what was stored"),
-        ("attend", "rot4 at head size 80: decode"),
-        ("_retrieve", "sketch at head size 128"),
+        ("attend", "rot4 at head size 80 ... FAILED: decode"),
+        ("_retrieve", "sketch at head size 128 ... FAILED"),
         ("merge", "merged"),
     ],
 )
@@ -56,16 +55,30 @@ def test_the_check_command_names_a_wrong_answer(capsys, name, message):
     assert message in printed
 
 
+def test_the_check_command_names_a_check_before_it_starts_and_goes_on_after_a_kernel_that_cannot_run(
+    capsys, monkeypatch
+):
+    def broken(device):
+        assert capsys.readouterr().out.endswith(" anchors ... ")
+        raise RuntimeError("a kvstore kernel could not start")
+
+    monkeypatch.setattr(selfcheck, "_check_anchors", broken)
+    assert cli.main(["check"]) == 1
+    printed = capsys.readouterr().out
+    assert "could not start" in printed and "merge ... ok" in printed and "cpu: FAILED (anchors)" in printed
+
+
 @pytest.fixture
 def checked(monkeypatch):
     """A pretended GPU, whose checks run on the CPU. The list has a device for each check that was started."""
-    devices, failures = [], selfcheck.failures
+    devices, require = [], selfcheck.require_right_answers
 
-    def on_the_cpu(device, short):
+    def on_the_cpu(device, named):
         devices.append(device)
-        return failures(selfcheck.HOST, short)
+        with fused_stand_in.active(), fake_driver.active():
+            require(device, {name: lambda _, own=own: own(selfcheck.HOST) for name, own in named.items()})
 
-    monkeypatch.setattr(selfcheck, "failures", on_the_cpu)
+    monkeypatch.setattr(selfcheck, "require_right_answers", on_the_cpu)
     monkeypatch.setattr(cuda, "_working", set())
     monkeypatch.setattr(cuda, "obstacle", lambda device: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -89,6 +102,27 @@ def test_a_gpu_with_wrong_answers_is_refused_every_time(checked):
             kvstore.KVCache(1, 1, 32, device="cuda")
 
 
+@pytest.mark.parametrize(
+    ("kernel", "names"),
+    [("cudnn", ["a long prompt"]), ("flash", ["a window", "ragged prompts"])],
+)
+def test_a_wrong_kernel_of_torchs_is_named(checked, monkeypatch, kernel, names):
+    right = getattr(fused_stand_in, kernel)
+    monkeypatch.setattr(fused_stand_in, kernel, lambda *call, **more: right(*call, **more | {"scale": 0.5}))
+    with pytest.raises(RuntimeError) as failure:
+        cuda.usable_gpu(FIRST_GPU)
+    assert str(failure.value).count("torch's attention") == len(names)
+    assert all(name in str(failure.value) for name in names)
+
+
+def test_pages_that_are_not_cleared_are_named(checked, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "zero_", lambda tensor: tensor)
+    with pytest.raises(RuntimeError, match="a pool that grows: new blocks do not hold zeros"):
+        cuda.usable_gpu(FIRST_GPU)
+    with pytest.raises(RuntimeError, match="a pool in pinned memory: new blocks"):
+        cuda.vet_pinned(FIRST_GPU)
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu"), contextlib.nullcontext])
 def test_the_first_check_passes_in_the_callers_mode(checked, mode):
     with mode():
@@ -98,39 +132,3 @@ def test_the_first_check_passes_in_the_callers_mode(checked, mode):
 def test_a_gpu_that_is_not_there_is_named():
     with pytest.raises(ValueError, match="device is 'cuda:99', but"):
         kvstore.KVCache(1, 1, 32, device="cuda:99")
-
-
-@pytest.fixture
-def copying(monkeypatch):
-    """Caches on the CPU get a GPU's kind of pool."""
-    monkeypatch.setattr(kvstore.cache, "Pool", lambda geometry: DevicePool(geometry, selfcheck.HOST))
-    return backends.DEFAULT
-
-
-def test_a_pool_that_grows_by_copying_keeps_forks_and_forgets_what_was_freed(copying):
-    batch = Batch(copying, [70], "f32", layers=2)
-    cache, (seq,), (before,) = batch.cache, batch.seqs, batch.stored(1)
-    fork, (k, v) = cache.fork(seq), batch.tokens(5000)
-    batch.append(fork, k, v)
-    assert isinstance(cache.pool, DevicePool)
-    assert_same(cache.get(1, seq), before)
-    assert_same(cache.get(1, fork), (torch.cat([before[0], k]), torch.cat([before[1], v])))
-    cache.free(fork)
-    cache.extend([seq], [5000])
-    assert not any(x.any() for x in cache.get(1, seq, 70))
-
-
-def test_a_full_gpu_gets_a_smaller_pool_and_then_an_error_that_loses_nothing(copying, monkeypatch):
-    batch, zeros = Batch(copying, [70], "f32", kv_heads=1, head_dim=1), torch.zeros
-
-    def scarce(size, **options):
-        if size > 100 * 32 * 4:
-            raise torch.OutOfMemoryError
-        return zeros(size, **options)
-
-    monkeypatch.setattr(torch, "zeros", scarce)
-    batch.append(batch.seqs[0], *batch.tokens(3000))
-    before = batch.stored()
-    with pytest.raises(kvstore.CacheFullError, match=r"no room.*max_tokens"):
-        batch.cache.extend(batch.seqs, [1000])
-    assert_same(batch.stored(), before)

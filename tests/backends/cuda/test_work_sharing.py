@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from tests.backends.simt.gpu import PLAIN
-from tests.support.batch import Batch
+from tests.backends.simt.gpu import PLAIN, SANITIZED
+from tests.support.batch import Batch, ExactBatch
 from tests.support.retrieval import chosen, small_sparse
 
 SMALL_GPU = dataclasses.replace(PLAIN, shared_bytes=99 * 1024)  # Compute capabilities 8.6, 8.9 and 12.0.
@@ -19,6 +19,25 @@ def test_any_number_of_workers_share_a_ragged_batch(processors, kv_dtype):
     with backend.active():
         batch = Batch(backend, [4500, 0, 33, 700, 140, 1], kv_dtype, heads=2, kv_heads=1, head_dim=32, v_head_dim=288)
         batch.check([1, 1, 0, 11, 130, 1], sink_logits=torch.randn(2))
+
+
+@pytest.mark.parametrize("kv_dtype", ["f32", "bf16", "rot4"])
+@pytest.mark.parametrize("options", [{}, {"window": 700, "sink_tokens": 3}, {"causal": False}], ids=str)
+@pytest.mark.parametrize(
+    "machine", [PLAIN, pytest.param(SANITIZED, marks=pytest.mark.slow)], ids=lambda each: each.name
+)
+def test_the_keys_of_a_few_queries_are_cut_into_runs(machine, kv_dtype, options):
+    """One sequence decodes, and one has fewer tiles than there are runs. Values are added up in two slices."""
+    gpu = dataclasses.replace(machine, processors=132)
+    with gpu.active():
+        batch = Batch(gpu, [1100, 500, 90], kv_dtype, heads=3, kv_heads=1, head_dim=32, v_head_dim=288)
+        batch.check([100, 1, 90], sink_logits=torch.randn(3), **options)
+
+
+def test_runs_of_keys_and_of_exact_copies_are_merged():
+    gpu = dataclasses.replace(PLAIN, processors=132)
+    with gpu.active():
+        ExactBatch(gpu, [1500], "rot2", exact_tokens=600, heads=3, kv_heads=1, head_dim=32).check([100])
 
 
 def test_a_prefill_so_long_that_one_warp_finishes_several_heads(gpu):

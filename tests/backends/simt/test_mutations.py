@@ -41,7 +41,7 @@ def mutant(backend, folder, unit, file, right, wrong):
 )
 def test_a_mistake_gives_wrong_answers(tmp_path, unit, file, right, wrong):
     with mutant(gpu.PLAIN, tmp_path, unit, file, right, wrong).active(), pytest.raises(selfcheck.WrongAnswerError):
-        selfcheck.checks(short=True)["rot4 at head size 80"](selfcheck.HOST)
+        selfcheck.checks(short=True, gpu=True)["rot4 at head size 80"](selfcheck.HOST)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_mistake_gives_wrong_answers(tmp_path, unit, file, right, wrong):
 def test_a_removed_wait_or_barrier_is_noticed(tmp_path, capfd, unit, file, removed):
     backend = mutant(gpu.PLAIN, tmp_path, unit, file, removed, "")
     with pytest.raises((RuntimeError, AssertionError)) as failure, backend.active():
-        selfcheck.checks(short=True)["rot4 at head size 512"](selfcheck.HOST)
+        selfcheck.checks(short=True, gpu=True)["rot4 at head size 512"](selfcheck.HOST)
     assert failure.type is selfcheck.WrongAnswerError or "never waited" in capfd.readouterr().err
 
 
@@ -75,7 +75,7 @@ def test_a_removed_barrier_changes_the_chosen_keys(tmp_path, unit, head_dim):
 
 def test_a_harmless_change_gives_right_answers(tmp_path):
     with mutant(gpu.PLAIN, tmp_path, "kernels/prefill.cu", "attention.h", TILE_BARRIER, "sync_threads(); //").active():
-        selfcheck.checks(short=True)["rot4 at head size 80"](selfcheck.HOST)
+        selfcheck.checks(short=True, gpu=True)["rot4 at head size 80"](selfcheck.HOST)
 
 
 @pytest.mark.slow
