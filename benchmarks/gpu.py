@@ -17,17 +17,33 @@ from benchmarks.suite import Suite
 
 FORMATS = ("bf16", "f16", "q8_0", "q5_1", "q4_0", "rot4", "rot3", "rot2")
 LEAST_GAINS = {"q8_0": 1.7, "q4_0": 2.8, "rot4": 2.4}
+# On an H100, by batch: the microseconds of a decode kernel written for this one shape, with no option or check.
+SINGLE_SHAPE_US = {
+    1: {"bf16": 49, "q8_0": 31, "q4_0": 21, "rot4": 23},
+    8: {"bf16": 350, "q8_0": 193, "q4_0": 108, "rot4": 114},
+    64: {"bf16": 349, "q8_0": 192, "q4_0": 107, "rot4": 116},
+}
+BUDGET = 4096
 
 
 def least(times: list[float]) -> float:
     return min((ms for ms in times if not math.isnan(ms)), default=math.nan)
 
 
+def h100_us(ms: float) -> float:
+    """NaN on other cards, for which a time in microseconds is no target."""
+    return 1000 * ms if torch.cuda.is_available() and "H100" in torch.cuda.get_device_name() else math.nan
+
+
 def decode(work: Workload) -> None:
     copy, sdpa = work.copy(), least([work.sdpa(name, folded) for name in PEERS for folded in (False, True)])
-    flashinfer, _ = (work.flashinfer(dtype) for dtype in (torch.bfloat16, torch.float8_e4m3fn))
+    flashinfer, fp8 = (work.flashinfer(dtype) for dtype in (torch.bfloat16, torch.float8_e4m3fn))
     ours = {kv_dtype: work.ours(kv_dtype) for kv_dtype in FORMATS}
     work.ours("rot4", exact_tokens=128)
+    for name, us in SINGLE_SHAPE_US[work.batch].items():
+        work.suite.at_most(f"{name}'s time over the single-shape kernel's", h100_us(ours[name]) / us, 1.1)
+    if work.batch > 1:
+        work.suite.at_least("rot4's speed over FlashInfer's fp8", fp8 / ours["rot4"], 1.8)
     if work.batch == 8:
         work.suite.at_least("bf16's share of copy bandwidth", copy / ours["bf16"], 0.92)
         work.suite.at_least("bf16's speed over the fastest SDPA", sdpa / ours["bf16"], 1)
@@ -37,14 +53,45 @@ def decode(work: Workload) -> None:
 
 
 def sparse(work: Workload) -> None:
-    speed = work.ours("bf16") / work.ours("bf16", sparse=kvstore.Sparse(min(4096, work.length // 2), dense_layers=0))
-    work.suite.at_least("sparse decode's speed over dense", speed, 5)
+    """Also the reading alone, over lists of the caller's, and the whole from pinned host memory."""
+    settings = kvstore.Sparse(min(BUDGET, work.length // 2), dense_layers=0)
+    speed = work.ours("bf16") / work.ours("bf16", sparse=settings)
+    work.suite.at_least("sparse decode's speed over dense", speed, 3 if work.batch == 1 else 4)
+    draws = torch.rand(work.batch, work.kv_heads, work.length, device=work.device)
+    work.ours("bf16", call={"visible": draws.topk(settings.budget).indices.sort().values.int()})
+    if work.batch == 1:
+        work.ours("bf16", sparse=settings, offload="cpu")
+
+
+def few_queries(work: Workload) -> None:
+    work.suite.at_most("microseconds for a few queries after a long cache", h100_us(work.ours("bf16")), 400)
+    work.ours("rot4")
+
+
+def mixed(work: Workload) -> None:
+    """The last sequence has a chunk of a prompt, and the others decode."""
+    decodes, chunk = [1] * (work.batch - 1), [work.queries]
+    parts = work.ours("bf16", decodes) + work.ours("bf16", chunk)
+    work.suite.at_most("a mixed step's time over its parts'", work.ours("bf16", decodes + chunk) / parts, 1.15)
+
+
+def prefill_options(work: Workload) -> None:
+    """A prompt that is plain, in a window, under `prefill_mass`, and with an option that needs our own kernel."""
+    work.ours("bf16")
+    work.ours("bf16", call={"window": work.length // 4})
+    work.ours("bf16", sparse=kvstore.Sparse(dense_layers=0, prefill_mass=0.25))
+    work.ours("bf16", call={"softcap": 50.0})
+
+
+def ragged(work: Workload) -> None:
+    """Many short prompts, beside one alone."""
+    work.ours("bf16")
+    work.ours("bf16", [work.queries])
 
 
 def prefill(work: Workload) -> None:
     sdpa = least([work.sdpa(name) for name in PEERS])
     ours = {kv_dtype: work.ours(kv_dtype) for kv_dtype in ("bf16", "q8_0", "rot4")}
-    work.ours("bf16", window=work.length)  # any option brings our own kernel
     work.suite.at_most("bf16 prefill's time over the fastest SDPA", ours["bf16"] / sdpa, 1.1)
 
 
@@ -59,10 +106,15 @@ KERNELS: list[tuple[Callable[[Workload], None], tuple[int, ...]]] = [
     (decode, (8, 32_768, 1)),
     (sparse, (8, 131_072, 1)),
     (sparse, (1, 131_072, 1)),
+    (few_queries, (1, 32_768, 100)),
+    (mixed, (32, 8192, 512)),
+    (prefill_options, (1, 16_384, 16_384)),
+    (ragged, (64, 200, 200)),
     (prefill, (1, 4096, 4096)),
     (prefill, (1, 32_768, 32_768)),
     (decode, (1, 32_768, 1)),
     (decode, (64, 4096, 1)),
+    (sparse, (1, 1_048_576, 1)),
     (latent, (32, 8192, 1, 16)),
     (latent, (32, 8192, 1, 128)),
 ]

@@ -59,34 +59,47 @@ class Workload:
         self.bf16_bytes = batch * self.k.nbytes * (1 if latent_heads else 2)
         self.layers = -(-COLD_BYTES // self.bf16_bytes) if queries == 1 else 1
 
-    def time(self, name: str, calls: Sequence[Call], error: float | None = None) -> float:
+    def time(self, name: str, calls: Sequence[Call], error: float | None = None, replayed: bool | None = None) -> float:
         """Prompts run eagerly, as they do in a model."""
-        rounds = self.suite.rounds or (20 if self.queries == 1 else 8)
-        return self.suite.add(Timing.of(name, times_ms(calls, rounds, self.queries == 1), error))
+        replayed = self.queries == 1 if replayed is None else replayed
+        return self.suite.add(
+            Timing.of(name, times_ms(calls, self.suite.rounds or (20 if replayed else 8), replayed), error)
+        )
 
-    def error(self, out: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> float:
-        """Of the last queries of the first KV head."""
-        rows = slice(-min(self.queries, CHECKED_QUERIES), None), slice(CHECKED_HEADS)
+    def error(self, out: torch.Tensor, k: torch.Tensor, v: torch.Tensor, queries: int = 0, **options: Any) -> float:
+        """Of the last sequence's last `queries`, for the first KV head."""
+        rows = slice(-min(queries or self.queries, CHECKED_QUERIES), None), slice(CHECKED_HEADS)
         with torch.device(self.device):
             error = relative_rms(out[rows], reference.attention(self.q[rows], k[:, :1], v[:, :1], **options)[0])
         assert error <= INTEGER_RMS_ERROR, f"a relative error of {error:.3g}"
         return error
 
-    def ours(self, kv_dtype: str, **options: Any) -> float:
-        sizes = {"kv_dtype": kv_dtype, "max_tokens": self.batch * self.length, **self.shape}
+    def filled(self, kv_dtype: str, **options: Any) -> tuple[kvstore.KVCache, list[int]]:
+        sizes = {"kv_dtype": kv_dtype, "max_tokens": self.batch * (self.length + -self.length % 32), **self.shape}
         cache = kvstore.KVCache(self.layers, self.kv_heads, self.head_dim, device=self.device, **sizes, **options)
         seqs = [cache.new_sequence() for _ in range(self.batch)]
         for seq in seqs:
             step = cache.extend([seq], [self.length])
             for layer in range(self.layers):
                 cache.update(layer, step, self.k, None if self.shape else self.v)
-        step = cache.view(seqs, [self.queries] * self.batch)
-        calls = [functools.partial(cache.attend, layer, step, self.q) for layer in range(self.layers)]
-        chosen = {"visible": cache.select(0, step, self.q)[-1:, :1]} if cache.sparse else {}
+        return cache, seqs
+
+    def ours(
+        self, kv_dtype: str, counts: Sequence[int] = (), call: dict[str, Any] | None = None, **options: Any
+    ) -> float:
+        """`counts` are the last sequences' queries. `call` has options of `attend`, and the rest are the cache's."""
+        (cache, seqs), call = self.filled(kv_dtype, **options), call or {}
+        label = ", ".join([f"kvstore {kv_dtype}", *options, *call, *[f"{sum(counts)} queries"] * bool(counts)])
+        counts = counts or [self.queries] * self.batch
+        step, q = cache.view(seqs[-len(counts) :], counts), self.q[-sum(counts) :]
+        calls = [functools.partial(cache.attend, layer, step, q, **call) for layer in range(self.layers)]
+        checked = {**call, "visible": cache.select(0, step, q)} if cache.sparse and max(counts) == 1 else dict(call)
+        if "visible" in checked:
+            checked["visible"] = checked["visible"][-1:, :1]
         k, v = cache.get(0, seqs[-1])
         if latest := cache.exact_tokens:
             k[:4], v[:4], k[-latest:], v[-latest:] = self.k[:4], self.v[:4], self.k[-latest:], self.v[-latest:]
-        return self.time(", ".join([f"kvstore {kv_dtype}", *options]), calls, self.error(calls[0](), k, v, **chosen))
+        return self.time(label, calls, self.error(calls[0](), k, v, counts[-1], **checked), max(counts) == 1)
 
     def sdpa(self, name: str, folded: bool = False) -> float:
         """NaN where the back end refuses. `folded` passes a group's heads as rows, which suits decode."""

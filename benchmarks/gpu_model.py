@@ -1,9 +1,11 @@
 """A model of Llama 3.1 8B's shape, with random weights, through `generate`: stock, patched and compiled."""
 
+import gc
 import importlib.util
+import math
 import time
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,20 +18,36 @@ HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 NEW_TOKENS = 32
 
 
-def _token_ms(suite: Suite, name: str, model: Any, ids: torch.Tensor) -> float:
-    """The median time of a new token, which leaves out the few that are compiled."""
-    stamps = [time.perf_counter()]
+class Run(NamedTuple):
+    first_ms: float
+    later_ms: float  # the median, which leaves out the few tokens that are compiled
+    peak_bytes: float
+
+
+def _used_bytes(device: torch.device) -> float:
+    """By the driver's count, as torch's leaves out a pool's pages. What torch has cached shows its own peak."""
+    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, math.nan)
+    return total - free
+
+
+def _run(suite: Suite, name: str, model: Any, ids: torch.Tensor) -> Run:
+    gc.collect()
+    torch.cuda.empty_cache()
+    stamps, used = [time.perf_counter()], []
 
     def stamp(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         assert scores.isfinite().all()  # this also waits for the GPU
         stamps.append(time.perf_counter())
+        if len(stamps) > NEW_TOKENS:
+            used.append(_used_bytes(ids.device))
         return scores
 
     options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "logits_processor": [stamp]}
     model.generate(ids, attention_mask=torch.ones_like(ids), **options)
     first, *later = (1000 * (end - start) for start, end in pairwise(stamps))
     suite.add(Timing.of(f"{name}, first token after {ids.shape[1]}", [first], None))
-    return suite.add(Timing.of(f"{name}, later ones", later, None))
+    print(f"  {name}, peak memory: {used[0] / 1e9:.1f} GB")
+    return Run(first, suite.add(Timing.of(f"{name}, later ones", later, None)), used[0])
 
 
 def measure(suite: Suite, tokens: int = 32_768, device: str = "cuda") -> None:
@@ -42,8 +60,11 @@ def measure(suite: Suite, tokens: int = 32_768, device: str = "cuda") -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         ids = torch.randint(config.vocab_size, (1, tokens))
     model.generate(ids[:, :64], max_new_tokens=2)
-    stock = _token_ms(suite, "stock", model, ids)
-    _token_ms(suite, "patched", kvstore.patch(model), ids)
-    _token_ms(suite, "patched, rot4", kvstore.patch(model, kv_dtype="rot4"), ids)
-    compiled = _token_ms(suite, "compile=True", kvstore.patch(model, compile=True), ids)
-    suite.at_least("tokens a second with compile=True, over stock", stock / compiled, 2)
+    stock = _run(suite, "stock", model, ids)
+    kvstore.patch(model).generate(ids[:, :64], max_new_tokens=2)  # the check before a GPU's first use
+    patched = _run(suite, "patched", model, ids)
+    _run(suite, "patched, rot4", kvstore.patch(model, kv_dtype="rot4"), ids)
+    compiled = _run(suite, "compile=True", kvstore.patch(model, compile=True), ids)
+    suite.at_most("the first token's time, over stock", patched.first_ms / stock.first_ms, 1)
+    suite.at_most("peak memory, over stock", patched.peak_bytes / stock.peak_bytes, 1)
+    suite.at_least("tokens a second with compile=True, over stock", stock.later_ms / compiled.later_ms, 2)

@@ -79,8 +79,9 @@ def test_under_a_device_map_each_layers_cache_is_where_the_layer_runs(places, tm
     stock("llama").save_pretrained(tmp_path / "model")
     device_map = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], places[0])
     device_map |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], places[1])
+    loading = {"attn_implementation": "eager", "use_kernels": False}  # on a GPU, transformers fetches those by default
     model = AutoModelForCausalLM.from_pretrained(
-        tmp_path / "model", device_map=device_map, offload_folder=tmp_path / "weights", attn_implementation="eager"
+        tmp_path / "model", device_map=device_map, offload_folder=tmp_path / "weights", **loading
     )
     inputs = {name: tensor.to(places[0]) for name, tensor in left_padded([40, 23]).items()}
     expected = run(model, **inputs)
