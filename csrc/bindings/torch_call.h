@@ -68,10 +68,10 @@ class TorchCall final : public ops::Call {
   }
 
   /// In the order of Dtype.
-  static const std::array<int32_t, 6>& torch_dtypes() {
-    static const std::array<int32_t, 6> codes = {aoti_torch_dtype_float32(),  aoti_torch_dtype_float16(),
-                                                 aoti_torch_dtype_bfloat16(), aoti_torch_dtype_int32(),
-                                                 aoti_torch_dtype_uint8(),    aoti_torch_dtype_bool()};
+  static const std::array<int32_t, 7>& torch_dtypes() {
+    static const std::array<int32_t, 7> codes = {
+        aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(), aoti_torch_dtype_int32(),
+        aoti_torch_dtype_uint8(),   aoti_torch_dtype_bool(),    aoti_torch_dtype_float64()};
     return codes;
   }
 

@@ -172,6 +172,33 @@ struct LinearParams {
   View<uint16_t, 2> out;           // [tokens, outputs]
 };
 
+/// Adds a sparse step to the counts of keys that were read, as a mean over a query's lists, and that are there.
+struct CountParams {
+  View<double, 1> counts;            // [2 or more]
+  Ints<3> chosen;                    // [tokens, lists, width], as `select` gives them: padding comes last
+  View<const double, 1> dense_keys;  // [1]
+
+  KVSTORE_INLINE int64_t lists() const { return chosen.size[0] * chosen.size[1]; }
+
+  /// By bisection, which starts at the end, as most lists are full.
+  KVSTORE_INLINE int64_t keys_in(int64_t list) const {
+    int64_t low = 0;
+    for (int64_t high = chosen.size[2], at = high - 1; low < high; at = (low + high) / 2) {
+      if (chosen(list / chosen.size[1], list % chosen.size[1], at) >= 0) {
+        low = at + 1;
+      } else {
+        high = at;
+      }
+    }
+    return low;
+  }
+
+  KVSTORE_INLINE void add(int64_t keys) const {
+    counts(0) += static_cast<double>(keys) / static_cast<double>(chosen.size[1]);
+    counts(1) += dense_keys(0);
+  }
+};
+
 /// The kernels of one kind of device.
 struct Kernels {
   void (*update)(const UpdateParams&);
@@ -183,6 +210,7 @@ struct Kernels {
   void (*merge)(const MergeParams&);
   void (*summarize)(const SummarizeParams&);
   void (*linear)(const LinearParams&) = nullptr;  // a GPU's own library needs no help
+  void (*count)(const CountParams&) = nullptr;    // the CPU's variants share one
 };
 
 }  // namespace kvstore

@@ -17,7 +17,7 @@
 
 namespace kvstore {
 
-enum class Dtype : uint8_t { kF32, kF16, kBf16, kInt32, kUint8, kBool, kOther };
+enum class Dtype : uint8_t { kF32, kF16, kBf16, kInt32, kUint8, kBool, kF64, kOther };
 
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kNan = __builtin_nanf("");
@@ -26,7 +26,8 @@ constexpr float kBeyondF16 = 65520.0f;  // the least that would round to infinit
 
 KVSTORE_INLINE constexpr int element_bytes(Dtype dtype) {
   if (dtype == Dtype::kF32 || dtype == Dtype::kInt32) return 4;
-  return dtype == Dtype::kF16 || dtype == Dtype::kBf16 ? 2 : 1;
+  if (dtype == Dtype::kF16 || dtype == Dtype::kBf16) return 2;
+  return dtype == Dtype::kF64 ? 8 : 1;
 }
 
 // std::min and its kin are not device functions.

@@ -80,6 +80,12 @@ void check_and_update(const UpdateParams& params) {
   if (params.has_copies()) current().load()->kernels().update(params.of_copies());
 }
 
+void count(const CountParams& params) {
+  int64_t keys = 0;
+  for (int64_t list = 0; list < params.lists(); ++list) keys += params.keys_in(list);
+  params.add(keys);
+}
+
 }  // namespace
 
 std::vector<std::string> runnable_variants() {
@@ -108,7 +114,8 @@ const Kernels& checked_kernels() {
                                     check_and_run<&Kernels::anchors>,
                                     check_and_run<&Kernels::merge>,
                                     check_and_run<&Kernels::summarize>,
-                                    check_and_run<&Kernels::linear>};
+                                    check_and_run<&Kernels::linear>,
+                                    count};
   return kChecked;
 }
 

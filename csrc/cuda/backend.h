@@ -46,12 +46,13 @@ void select(const SelectParams& params);
 void anchors(const AnchorParams& params);
 void merge(const MergeParams& params);
 void summarize(const SummarizeParams& params);
+void count(const CountParams& params);
 
 namespace lean {
 /// False, with nothing done, for a call that is left to the general kernel.
 bool attend(const AttendParams& params);
 }  // namespace lean
 
-constexpr Kernels kKernels{update, get, attend, mass, select, anchors, merge, summarize};
+constexpr Kernels kKernels{update, get, attend, mass, select, anchors, merge, summarize, nullptr, count};
 
 }  // namespace kvstore::cuda

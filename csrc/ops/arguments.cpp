@@ -9,8 +9,8 @@
 namespace kvstore::ops {
 namespace {
 
-constexpr std::array<std::string_view, 7> kDtypeNames = {"float32", "float16", "bfloat16",       "int32",
-                                                         "uint8",   "bool",    "of another type"};
+constexpr std::array<std::string_view, 8> kDtypeNames = {"float32", "float16", "bfloat16", "int32",
+                                                         "uint8",   "bool",    "float64",  "of another type"};
 constexpr std::array<std::string_view, 7> kSelectorNames = {"",    "sketch",  "minmax",   "mean",
                                                             "max", "strided", "important"};
 constexpr int64_t kMostHeads = 1 << 16;

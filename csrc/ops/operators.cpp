@@ -197,6 +197,15 @@ void retrieve(Call& call, const Kernels& kernels) {
   kernels.attend(attention);
 }
 
+void count(Call& call, const Kernels& kernels) {
+  CountParams params;
+  params.counts = read_view<double>(call, "counts", Dtype::kF64, {{"counts"}});
+  params.chosen = read_ints(call, "chosen", {{"tokens"}, {"lists"}, {"width"}});
+  params.dense_keys = read_view<const double>(call, "dense_keys", Dtype::kF64, {{"sums", 1}});
+  require(params.counts.size[0] >= 2 && params.chosen.size[1] > 0, "counts needs two entries, and chosen a list");
+  kernels.count(params);
+}
+
 void anchors(Call& call, const Kernels& kernels) {
   AnchorParams params;
   params.k_pool = read_pool(call, Side::kKeys, read_int(call, "head_dim", 0, kMaxHeadDim));
@@ -366,6 +375,7 @@ std::span<const Operator, kOperatorCount> operators() {
        "(Tensor summaries, str selector, int lists, int budget, SymInt width, " + pools + choice + memory + ", " +
            reading + ") -> (Tensor, Tensor, Tensor)",
        retrieve},
+      {"_count", "(Tensor(a!) counts, Tensor chosen, Tensor dense_keys) -> ()", count},
       {"merge", "(Tensor outs, Tensor lses) -> (Tensor, Tensor)", merge},
       {"_linear", "(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", linear},
       {"_mass",

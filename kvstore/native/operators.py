@@ -82,6 +82,7 @@ def _channels(pool: Tensor | None, stated: int) -> int:
 @_fake("update")
 @_fake("_summarize")
 @_fake("_mass")
+@_fake("_count")
 def _no_result(**_: Any) -> None:
     return None
 

@@ -237,6 +237,13 @@ def _check_retrieval(selector: str, head_dim: int, device: torch.device) -> None
     _require_close("attention over the chosen keys", out[: HEADS // KV_HEADS], expected[0, : HEADS // KV_HEADS], 0.02)
 
 
+def _check_count(device: torch.device) -> None:
+    chosen = torch.tensor([[[0, 5, 9], [4, -1, -1]]], dtype=torch.int32, device=HOST)
+    counts = torch.ones(2, dtype=torch.float64, device=device)
+    call(torch.ops.kvstore._count, counts, chosen.to(device), 10 * counts[:1])
+    _require_close("the counts", counts, torch.tensor([3.0, 11.0], device=HOST), 0)
+
+
 def _check_merge(device: torch.device) -> None:
     outs, lses = _normal(3, 5, HEADS, 40, seed=5), _normal(3, 5, HEADS, seed=6)
     out, lse = merge_states(outs.to(device), lses.to(device))
@@ -259,6 +266,7 @@ def checks(short: bool, gpu: bool) -> dict[str, Check]:
     for selector, head_dim in (("sketch", 128), ("sketch", 64), ("minmax", 64)):
         found[f"retrieval by {selector} at head size {head_dim}"] = partial(_check_retrieval, selector, head_dim)
     found["a few queries after many keys"] = _check_few_queries
+    found["counting the keys read"] = _check_count
     found |= {"importance": _check_importance, "anchors": _check_anchors, "merge": _check_merge}
     if not gpu:
         return found | {"sparse prefill": _check_sparse_prefill}

@@ -115,7 +115,7 @@ class Retrieval:
         else:
             out, lse, chosen = self._choose_and_attend(queries)
         if remember:
-            self.counts[:2] += torch.cat([(chosen >= 0).sum().double()[None] / chosen.shape[1], step.dense_keys])
+            call(torch.ops.kvstore._count.default, self.counts, chosen, step.dense_keys)
         return out, lse
 
     def _attend_over(

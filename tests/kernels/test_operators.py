@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import kvstore
 from tests.support.accuracy import assert_attention, assert_same
-from tests.support.op_calls import CPU_ONLY, EVERYWHERE, FUSED, OPERATORS, ints, ops, valid_calls
+from tests.support.op_calls import CPU_ONLY, EVERYWHERE, FUSED, OPERATORS, doubles, ints, ops, valid_calls
 
 REFUSED = (ValueError, IndexError)
 
@@ -44,6 +44,14 @@ def test_a_float_pool_may_have_any_block_size(backend, block_size):
     stored = [ops.get(k_pool, v_pool, *paging, row, 0, length) for row, length in enumerate([500, 90])]
     assert_same(stored, [(k[:500], v[:500]), (k[500:], v[500:])])
     assert_attention(*ops.attend(q, k_pool, v_pool, *paging, ints(0, 1, 41)), q, stored, [1, 40], "f32")
+
+
+@pytest.mark.parametrize("width", [0, 1, 2, 37])
+def test_the_keys_of_lists_of_any_length_are_counted(backend, width):
+    sizes = torch.arange(600).view(300, 2, 1) % (width + 1)
+    chosen = torch.arange(width).where(torch.arange(width) < sizes, -1).int()
+    ops._count(counts := doubles(0.5, 2**40, 3), chosen, doubles(7))
+    assert counts.tolist() == [0.5 + int(sizes.sum()) / 2, 2**40 + 7, 3]
 
 
 def test_a_pool_past_four_gigabytes_and_2_to_the_31_elements(default_backend):

@@ -7,6 +7,7 @@ from tests.support.random_options import rope_tables
 
 ops = torch.ops.kvstore
 OPERATORS = ("update", "get", "attend", "select", "merge", "_prefill", "_retrieve", "_mass", "_anchors", "_summarize")
+OPERATORS += ("_count",)
 EVERYWHERE = tuple(name for name in OPERATORS if name != "_prefill")  # that one has no CUDA kernel
 FUSED = "_decode"  # two of those in one call: it may write before its second half refuses an argument
 CPU_ONLY = "_linear"
@@ -14,6 +15,10 @@ CPU_ONLY = "_linear"
 
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def doubles(*values):
+    return torch.tensor(values, dtype=torch.float64)
 
 
 def valid_calls(kv_dtype, selector):
@@ -63,6 +68,7 @@ def valid_calls(kv_dtype, selector):
         "select": {**queries, **summary, **select},
         "_prefill": {**tiles, **attend, "visible": None, "use_visible": None, **rule},
         "_retrieve": {**queries, **summary, **select, **{name: x for name, x in attend.items() if name != "visible"}},
+        "_count": {"counts": doubles(5, 7, 0), "chosen": ints([[3, 9, -1], [0, 1, 2]]), "dense_keys": doubles(10)},
         "merge": {"outs": torch.randn(3, 5, 40), "lses": torch.randn(3, 5)},
         "_mass": dict(queries, **rope, lse=torch.full((21, 4), 5.0), mass=torch.zeros(2, 4, 150)),
         "_summarize": dict(**keys, **summary, anchors=4, head_dim=40),

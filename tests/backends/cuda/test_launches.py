@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.backends.simt.gpu import PLAIN
 from tests.support.accuracy import assert_attention
@@ -14,6 +15,18 @@ from tests.support.retrieval import small_sparse
 
 H100 = dataclasses.replace(PLAIN, processors=132, shared_bytes=227 * 1024)
 LLAMA = {"heads": 8, "kv_heads": 2, "head_dim": 128}  # a quarter of its heads
+
+
+class TorchOperators(TorchDispatchMode):
+    """Lists those of torch's own that would start a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names += [op.name()] * (op.namespace != "kvstore" and not op.is_view)
+        return op(*args, **kwargs or {})
 
 
 def launches_of(batch, counts, gpu=H100, **options):
@@ -46,12 +59,14 @@ def test_a_plain_sparse_step_chooses_in_three_kernels_and_checks_no_list(batch_s
     """A split has at least 16 tiles, and all of them fit the GPU at once."""
     batch = Batch(DEFAULT, [9000] + [900] * (batch_size - 1), "bf16", sparse=small_sparse(768), **LLAMA)
     step, jobs, checks = batch.cache.view(batch.seqs, [1] * batch_size), 2 * batch_size, batch_size + 1
-    with H100.launches() as started:
-        batch.cache.attend(0, step, batch.queries(batch_size))
-    names, grids = zip(*started[:6], strict=True)
+    q = batch.queries(batch_size)
+    with H100.launches() as started, TorchOperators() as others:
+        batch.cache.attend(0, step, q)
+    assert others.names == [] and batch.cache.read_counts() == (768 * batch_size, 9000 + 900 * (batch_size - 1))
+    names, grids = zip(*started, strict=True)
     assert names[:4] == tuple(f"plain::{name}_kernel" for name in ("start", "scan", "rank", "gather"))
     assert grids[:4] == (jobs + checks, *[jobs * splits] * 3)
-    assert "ListedHalves" in names[4] and names[5] == "lean::merge_kernel<128>"
+    assert "ListedHalves" in names[4] and names[5:] == ("lean::merge_kernel<128>", "tally_kernel")
     assert grids[4] == min(jobs * -(-283 // 6), 132 - min(checks + 1, 4)) + checks
 
 

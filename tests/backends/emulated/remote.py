@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.op_calls import CPU_ONLY, FUSED, OPERATORS
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.uint8, torch.bool)  # As the C++ Dtype.
+# As the C++ Dtype.
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.uint8, torch.bool, torch.float64)
 MAX_DIMS = 4
 
 

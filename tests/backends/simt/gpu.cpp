@@ -48,9 +48,10 @@ void simulate(const Params& params) {
 void cpu::set_thread_count(int /*threads*/) { simt::seed(setting("SIMT_SEED", 1)); }
 
 const Kernels& cpu::checked_kernels() {
-  static constexpr Kernels kSimulated{simulate<cuda::update>, simulate<cuda::get>,      simulate<cuda::attend>,
-                                      simulate<cuda::mass>,   simulate<cuda::select>,   simulate<cuda::anchors>,
-                                      simulate<cuda::merge>,  simulate<cuda::summarize>};
+  static constexpr Kernels kSimulated{simulate<cuda::update>, simulate<cuda::get>,       simulate<cuda::attend>,
+                                      simulate<cuda::mass>,   simulate<cuda::select>,    simulate<cuda::anchors>,
+                                      simulate<cuda::merge>,  simulate<cuda::summarize>, nullptr,
+                                      simulate<cuda::count>};
   return kSimulated;
 }
 
