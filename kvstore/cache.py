@@ -9,7 +9,6 @@ from typing import Any, Literal, overload
 import torch
 from typing_extensions import Unpack
 
-from .blocks import prompts
 from .blocks.copies import CopiedSequences, sequences_on
 from .blocks.device import DevicePool
 from .blocks.disk import DiskPool
@@ -21,6 +20,7 @@ from .blocks.step import Freshness, Span, Step, StepShape, state_of
 from .errors import checked_int, checked_range, checked_start
 from .files.container import FilePath
 from .files.sequence import export_sequence, import_sequence, read_sequence_file, write_sequence_file
+from .gpu import mixed, pinned, prompts
 from .native import backends
 from .native.formats import KVDtype
 from .options import AttendOptions, as_float32, moved, operator_arguments
@@ -44,6 +44,7 @@ class KVCache:
     """A paged KV cache for layers of one shape, retention and device. One thread uses it at a time.
 
     With `offload` and a GPU, `device`, the steps and the storage are the host's, and each call's tensors cross over.
+    With `sparse` too, `offload="cpu"` leaves them the GPU's.
     """
 
     def __init__(
@@ -68,6 +69,9 @@ class KVCache:
         shape = shape.with_exact_tokens(exact_tokens)
         if sparse is not None and not isinstance(sparse, Sparse):
             raise TypeError(f"sparse is {sparse!r}, but must be None or a kvstore.Sparse")
+        is_pinned = pinned.pins(offload, sparse, device)
+        if sparse and is_pinned:
+            shape = pinned.with_local_tokens(shape, sparse)
         self.geometry = replace(shape, selector=selector_of(sparse), anchors=sparse.anchors) if sparse else shape
         self.num_layers, self.num_kv_heads, self.block_size = shape.num_layers, shape.num_kv_heads, shape.block_size
         self.head_dim, self.v_head_dim, self.v_from_k = shape.head_dim, shape.v_head_dim, shape.v_from_k
@@ -75,12 +79,15 @@ class KVCache:
         self.max_tokens = None if max_tokens is None else checked_int("max_tokens", max_tokens, 1, 2**35)
         self.window = None if window is None else checked_int("window", window, 1)
         self.sink_tokens = checked_int("sink_tokens", sink_tokens, 0)
-        self.device = backends.kernel_device(device) if offload is None else HOST
+        self.device = backends.kernel_device(device) if offload is None or is_pinned else HOST
         self._caller_device = self.device if offload is None else backends.torch_device(device)
+        self._moves_inputs = is_pinned or self._caller_device != self.device
 
         max_blocks = self.max_tokens and -(-self.max_tokens // self.block_size)
-        if self.device.type != "cpu":
-            self.pool: Pool = DevicePool(self.geometry, self.device)
+        if sparse and is_pinned:
+            self.pool: Pool = pinned.PinnedPool(self.geometry, self.device, sparse.dense_layers)
+        elif self.device.type != "cpu":
+            self.pool = DevicePool(self.geometry, self.device)
         else:
             self.pool = (
                 Pool(self.geometry) if offload in (None, "cpu") else DiskPool(self.geometry, offload, max_blocks)
@@ -132,7 +139,7 @@ class KVCache:
             self.pool.fit_copies(self.pool.copy_dtype)
         if not pool.storage:
             pool.reserve(1)
-        return pool.storage[self.geometry.checked_layer(layer)]
+        return pool.lend(self.geometry.checked_layer(layer))
 
     def extend(
         self,
@@ -147,6 +154,10 @@ class KVCache:
         if out is not None:
             self._require_fit(out, growth)
             self._require_same_copies(out, growth)
+        if out is None and pinned.extend_uncopied(self.sequences, growth):
+            step = self._plan(growth, flags, True)
+            step.writes_copies = False
+            return step.send(self.device)
         self.sequences.extend(growth)
         if out is None:
             return self._plan(growth, flags, True).send(self.device)
@@ -198,7 +209,7 @@ class KVCache:
                 raise ValueError("the pool of exact copies has grown: make a new static_step, and record again")
 
     def _inward(self, value: Any) -> Any:
-        return value if self._caller_device == self.device else moved(value, self.device)
+        return moved(value, self.device) if self._moves_inputs else value
 
     def _outward(self, value: Any) -> Any:
         return value if self._caller_device == self.device else moved(value, self._caller_device)
@@ -266,17 +277,23 @@ class KVCache:
         retrieval = retrieval_of(self, "sparse")
         return retrieval.attend(Queries(layer, retrieval.step_under(step, sparse), q, sparse, arguments), remember)
 
-    def _attend_prompts(
+    def _attend_on_gpu(
         self, layer: int, step: Step, q: torch.Tensor, options: Mapping[str, Any]
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """On the caller's GPU. None for a call that is left to the operators."""
+        """For prompts, and for steps that are split. None for a call that is left to the operators."""
         layer, tokens = self.geometry.checked_layer(layer), self._tokens_of(step)
-        if (tokens or 0) < prompts.FEWEST_QUERIES or getattr(q, "device", None) != self._caller_device:
+        if tokens is None or tokens <= step.shape.batch or getattr(q, "device", None) != self._caller_device:
             return None
         self.geometry.check_queries(q, self._caller_device, tokens)
-        sparsity_of(self, options)  # only to check it: prompts are dense here
-        call = self.pool, layer, step, q, self._arguments(step, options)
+        sparse, call = sparsity_of(self, options), (self.pool, layer, step, q, self._arguments(step, options))
+        shares_choices = sparse is not None and sparse.reuse_layers > 1  # through the step, which so must stay one
+        if not shares_choices and (sorts := mixed.sorts_of(self.pool, step, options, self._step_of)):
+            return mixed.attend_apart(sorts, q, lambda *own: self.attend(layer, *own, return_lse=True, **options))
         return prompts.attend_prompts(*call) if prompts.suits(*call) else None
+
+    def _step_of(self, spans: list[Span]) -> Step:
+        growth = [(span.sequence, span.tokens) for span in spans]
+        return self._plan(growth, [span.decode for span in spans], False).send(self.device)
 
     @overload
     def attend(
@@ -298,7 +315,7 @@ class KVCache:
         self, layer: int, step: Step, q: torch.Tensor, *, return_lse: bool = False, **options: Unpack[AttendOptions]
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         """Return attention [tokens, heads, v_head_dim] for queries [tokens, heads, head_dim], and its LSE if asked."""
-        result = None if self._caller_device.type == "cpu" else self._attend_prompts(layer, step, q, options)
+        result = None if self._caller_device.type == "cpu" else self._attend_on_gpu(layer, step, q, options)
         if result is None:
             layer, q, arguments = self._checked_queries(layer, step, q, options)
             result = self._attend(layer, step, q, arguments, sparsity_of(self, options), remember=True)

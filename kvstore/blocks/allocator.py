@@ -51,6 +51,11 @@ class Allocator:
         self._free, self._given_back = block_ids(sorted(self._free)), len(self._free)
         return self._free
 
+    def shorten(self, count: int) -> None:
+        """Forget the blocks from `count` on, which are free."""
+        del self.holders[count:]
+        self._free, self._given_back = block_ids(block for block in self._free if block < count), 0
+
     def _count(self, blocks: "array[int]", change: int) -> None:
         if len(blocks) >= BULK_BLOCKS:
             ids, holders = np.frombuffer(blocks, np.int32), np.frombuffer(self.holders, np.int32)

@@ -4,54 +4,62 @@ from array import array
 
 import torch
 
-from ..errors import CacheFullError
+from ..interrupts import uninterrupted
+from ..native.memory import DeviceMemory
 from .geometry import Geometry
-from .pool import Pool
+from .pool import FIRST_BLOCKS, Pool, Storage
 from .staging import upload
-
-
-class DeviceMemory:
-    """Memory from torch's allocator, which grows by copying."""
-
-    def __init__(self, block_bytes: list[int], device: torch.device) -> None:
-        self._block_bytes, self._device = block_bytes, device
-        self._regions: list[torch.Tensor] = []
-
-    def _allocate(self, blocks: int) -> list[torch.Tensor] | None:
-        try:
-            return [torch.zeros(blocks * size, dtype=torch.uint8, device=self._device) for size in self._block_bytes]
-        except torch.OutOfMemoryError:
-            return None
-
-    def resize(self, wanted: int, needed: int) -> list[torch.Tensor]:
-        regions = self._allocate(wanted) or (self._allocate(needed) if needed < wanted else None)
-        if regions is None:
-            advice = "; growing needs room for a copy, which max_tokens avoids" if self._regions else ""
-            raise CacheFullError(
-                f"{self._device} has no room for a pool of {needed} blocks, "
-                f"{needed * sum(self._block_bytes)} bytes{advice}"
-            )
-        for region, old in zip(regions, self._regions, strict=False):
-            region[: len(old)] = old
-        self._regions = regions
-        return regions
-
-    def discard(self, start: int, stop: int) -> None:
-        """torch's allocator takes back only whole tensors, when the pool goes."""
-
-
-def is_pinned(pool: Pool, layer: int) -> bool:
-    return False
 
 
 class DevicePool(Pool):
     """Treats many blocks in one launch for each tensor, where the host's pool takes them one by one."""
 
-    def __init__(self, geometry: Geometry, device: torch.device) -> None:
-        super().__init__(geometry, DeviceMemory(geometry.region_bytes(), device), device)
+    memory: DeviceMemory
+
+    def __init__(self, geometry: Geometry, device: torch.device, pinned: list[bool] | None = None) -> None:
+        self.keeps_pages = self.is_of_copies = False
+        self._reserved: list[Storage] = []
+        super().__init__(geometry, DeviceMemory(geometry.region_bytes(), device, pinned), device)
 
     def in_memory(self, geometry: Geometry) -> Pool:
-        return DevicePool(geometry, self.device)
+        copies = DevicePool(geometry, self.device)
+        copies.keeps_pages, copies.is_of_copies = self.keeps_pages, True
+        return copies
+
+    @torch.inference_mode(False)
+    def hold_shape(self) -> None:
+        """Have `storage` span all the reserved addresses, so that a recorded graph outlives growth and shrinking."""
+        self.reserve(1)
+        self._reserved = [self.typed(layer, False) for layer in self.parts_of(self.memory.reserved())]
+        self.storage = self._reserved or self.storage
+
+    @uninterrupted
+    def resize(self, wanted: int, needed: int, grows: bool) -> None:
+        if not self.is_of_copies:  # a caller's graph may hold those, so a failure must not move them
+            self.parts, self.storage = [], []  # or they would keep every region that is copied
+        try:
+            super().resize(wanted, needed, grows)
+            for pool in () if grows else (self, self.copies):
+                if isinstance(pool, DevicePool):
+                    pool.keeps_pages = True
+        finally:
+            if self.blocks and not self.parts:
+                super().resize(self.blocks, self.blocks, grows)
+            self.storage = self._reserved or self.storage
+
+    def lend(self, layer: int) -> Storage:
+        self.keeps_pages = True  # a tensor that has lost its pages must not be touched
+        return self.typed(self.parts[layer], True) if self._reserved else self.storage[layer]
+
+    @uninterrupted
+    def release(self, blocks: "array[int]") -> None:
+        self.allocator.release(blocks)
+        holders = self.allocator.holders
+        if not self.keeps_pages and len(holders) - self.allocator.used >= FIRST_BLOCKS:
+            kept = max(-(-len(holders.tobytes().rstrip(b"\0")) // holders.itemsize), 1)
+            if len(holders) - kept >= max(FIRST_BLOCKS, kept // 4):
+                self.resize(kept, kept, grows=True)
+                self.allocator.shorten(kept)
 
     def copy_blocks(self, sources: "array[int]", targets: "array[int]") -> None:
         if len(sources) == 1:  # needs no index on the device

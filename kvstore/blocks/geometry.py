@@ -24,7 +24,7 @@ class Geometry:
     block_size: int
     selector: str = ""  # that the summaries serve; empty without retrieval
     anchors: int = 0
-    exact_tokens: int = 0  # 0 where nothing is quantized
+    exact_tokens: int = 0  # the latest, of which there are copies
 
     @classmethod
     def checked(
@@ -43,7 +43,11 @@ class Geometry:
 
     def with_exact_tokens(self, count: Any) -> "Geometry":
         count = checked_int("exact_tokens", count, 0, MOST_EXACT_TOKENS)
-        return self if self.of_copies().formats == self.formats else replace(self, exact_tokens=count)
+        return replace(self, exact_tokens=count) if self.is_quantized else self
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(name not in FLOAT_DTYPES for name in self.formats)
 
     def of_copies(self, dtype: torch.dtype = torch.float32) -> "Geometry":
         """That of the exact copies, which have `dtype` where the format is quantized."""

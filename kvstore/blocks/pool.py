@@ -106,28 +106,31 @@ class Pool:
         for sources, targets in () if self.awaits_tokens else zip(copies.storage, new.storage, strict=False):
             for source, target in zip(sources, targets, strict=True):
                 if source is not None and target is not None:
-                    target[: len(source)] = source
+                    target[: copies.blocks] = source[: copies.blocks]
         vars(copies).update(vars(new), allocator=copies.allocator)
         self.copy_dtype = dtype
 
     def reserve(self, blocks: int, exactly: bool = False) -> None:
         """Have room for that many blocks, and unless `exactly` for more to come."""
         if blocks > self.blocks:
-            self._grow(blocks, exactly)
+            self.resize(blocks if exactly else max(blocks, 2 * self.blocks, FIRST_BLOCKS), blocks, grows=not exactly)
 
     @uninterrupted  # once the memory has moved, the old tensors read zeros
-    def _grow(self, blocks: int, exactly: bool) -> None:
-        count = len(self._head_bytes)
-        with torch.inference_mode(False):  # or the tensors could never be written outside it
-            regions = self.memory.resize(blocks if exactly else max(blocks, 2 * self.blocks, FIRST_BLOCKS), blocks)
-            shaped = [
-                region.view(-1, self.heads, self._head_bytes[index % count]) for index, region in enumerate(regions)
-            ]
-            parts = [shaped[first : first + count] for first in range(0, len(shaped), count)]
-            storage = [self._typed(layer, grows=not exactly) for layer in parts]
-            self.parts, self.storage, self.blocks = parts, storage, len(shaped[0])
+    @torch.inference_mode(False)  # or the tensors could never be written outside it
+    def resize(self, wanted: int, needed: int, grows: bool) -> None:
+        self.parts = self.parts_of(self.memory.resize(wanted, needed))
+        self.storage, self.blocks = [self.typed(layer, grows) for layer in self.parts], len(self.parts[0][0])
 
-    def _typed(self, parts: list[torch.Tensor], grows: bool) -> Storage:
+    def parts_of(self, regions: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+        count = len(self._head_bytes)
+        shaped = [region.view(-1, self.heads, self._head_bytes[index % count]) for index, region in enumerate(regions)]
+        return [shaped[first : first + count] for first in range(0, len(shaped), count)]
+
+    def lend(self, layer: int) -> Storage:
+        """A layer's tensors, for a caller who may keep them."""
+        return self.storage[layer]
+
+    def typed(self, parts: list[torch.Tensor], grows: bool) -> Storage:
         tensors = list(parts)
         for index, layout in enumerate(self.layouts):
             if layout.dtype != torch.uint8:
@@ -164,7 +167,7 @@ class Pool:
             more.update(released_blocks=step.released_blocks, sink_blocks=step.sink_blocks)
         if starts is not None or not step.holds_first_key:
             more.update(starts=starts, holds_first_key=step.holds_first_key)
-        if self.copies and starts is None:
+        if self.copies and starts is None and step.writes_copies:
             more.update(self.copies.as_copies(layer, step))
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
         call(torch.ops.kvstore.update.default, k_pool, v_pool, k, v, *paging, *geometry.formats, **more)

@@ -96,6 +96,7 @@ class Step:
     query_first_keys: torch.Tensor | None = None  # [tokens], where padding or chunks shorten the window
     freshness = Freshness()
     copy_blocks = 0  # of the pool of exact copies, when a static step was made
+    writes_copies = True
     sparse: Sparse | None = None  # the settings that it was planned under
     layer_choice: LayerChoice | None = None  # the latest, under `reuse_layers`
     # Set where some queries read only what is selected for them:

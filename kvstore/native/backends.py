@@ -60,6 +60,10 @@ def usable_gpu(device: torch.device) -> torch.device:
     return device
 
 
+def has_gpu_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and obstacle(device) is None
+
+
 @functools.cache
 def vet_pinned(device: torch.device) -> None:
     """Raise unless the kernels on a usable GPU read pinned host memory rightly."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -40,6 +42,16 @@ class CopiedRegion:
         self._bytes[kept:size_bytes].zero_()
         self._size_bytes = size_bytes
 
+    def fallback(self) -> Callable[[], None]:
+        """Return a function that takes it back to its present memory, if somebody has kept that alive meanwhile."""
+        held, size_bytes = weakref.ref(self._bytes.untyped_storage()), self._size_bytes
+
+        def go_back() -> None:
+            if (storage := held()) is not None:
+                self._bytes, self._size_bytes = self._bytes.new_empty(0).set_(storage), size_bytes
+
+        return go_back
+
     def _allocate(self, size_bytes: int) -> torch.Tensor:
         if not self._pinned or not size_bytes:
             return torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
@@ -53,11 +65,11 @@ class CopiedRegion:
         return self._bytes[:size_bytes]
 
 
-class GpuMemory:
+class DeviceMemory:
     """Regions that each hold the same number of blocks. The `pinned` ones lie on the host, where kernels read them."""
 
-    def __init__(self, block_bytes: list[int], pinned: list[bool], device: torch.device) -> None:
-        self._block_bytes, self._pinned, self._device = block_bytes, pinned, device
+    def __init__(self, block_bytes: list[int], device: torch.device, pinned: list[bool] | None = None) -> None:
+        self._block_bytes, self._pinned, self._device = block_bytes, pinned or [False] * len(block_bytes), device
         self._regions: list[pages.MappedRegion | CopiedRegion] = []
         self._blocks = 0
         self._most_blocks = 2**31 - 1
@@ -65,12 +77,15 @@ class GpuMemory:
     def resize(self, wanted: int, needed: int) -> list[torch.Tensor]:
         """Hold from `needed` to `wanted` blocks, or stay as it is and raise. Return each region as flat bytes.
 
-        Where regions are copied, each old one is freed at once only if the caller has no tensor of it left.
+        A region that is copied is freed at once if the caller has no tensor of it left. It may then move in vain.
         """
         ample = min(wanted, needed + max(needed // _SPARE_PART, _FEWEST_SPARE_BLOCKS))
+        fallbacks = [region.fallback() for region in self._regions if isinstance(region, CopiedRegion)]
         if needed != self._blocks and not self._try(ample):
             torch.cuda.empty_cache()  # the driver cannot take pages from torch's allocator
             if not self._try(needed):
+                for go_back in fallbacks:
+                    go_back()
                 self._try(self._blocks)
                 on_host = f", {needed * self._bytes_on(True)} more of pinned memory" * any(self._pinned)
                 raise CacheFullError(
@@ -82,10 +97,10 @@ class GpuMemory:
     def discard(self, start: int, stop: int) -> None:
         """Pages go back only from the end, by `resize`: a tensor with a hole would not be safe to touch."""
 
-    def reserved(self) -> list[torch.Tensor] | None:
-        """Each region with all the blocks that it may ever have, most without pages. None if the regions can move."""
+    def reserved(self) -> list[torch.Tensor]:
+        """Each region with all the blocks that it may ever have, most without pages. Empty if the regions can move."""
         in_place = all(isinstance(region, pages.MappedRegion) for region in self._regions)
-        return self._tensors(self._most_blocks) if in_place else None
+        return self._tensors(self._most_blocks) if in_place else []
 
     def _tensors(self, blocks: int) -> list[torch.Tensor]:
         return [region.tensor(blocks * size) for region, size in zip(self._regions, self._block_bytes, strict=True)]

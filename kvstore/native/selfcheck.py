@@ -14,7 +14,7 @@ from ..errors import CacheFullError
 from .formats import RowLayout
 from .fused import FEWEST_PLANNED, Result, can_fuse, fused_attention, ragged_attention
 from .lending import Lender
-from .memory import GpuMemory
+from .memory import DeviceMemory
 from .merge import merge_states
 from .operators import call
 
@@ -199,7 +199,7 @@ def _check_memory(pinned: bool, device: torch.device) -> None:
     tokens, q = _normal(2, 100, KV_HEADS, 128, seed=20).bfloat16(), _normal(1, HEADS, 128, seed=21).bfloat16()
     stored = _Stored(device, tokens, "bf16")
     (blocks, *shape), block_bytes = stored.pools[0].shape, stored.pools[0][0].nbytes
-    memory = GpuMemory([block_bytes] * 2 + [16], [pinned, pinned, False], device)
+    memory = DeviceMemory([block_bytes] * 2 + [16], device, [pinned, pinned, False])
 
     def pools(count: int) -> list[torch.Tensor]:
         return [region.view(torch.bfloat16).view(-1, *shape) for region in memory.resize(count, count)[:2]]

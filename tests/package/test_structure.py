@@ -18,6 +18,7 @@ SHARED = {"_C", "_mass", "_anchors", "_summarize", "_decode", "_prefill", "_retr
 SHARED |= {"_replace", "_make", "_fields", "_exit"}
 # Where other libraries' private names may stand.
 FOREIGN = ("kvstore.hf.compat", "kvstore.native.operators", "kvstore.native.fused", "kvstore.native.graphs")
+FOREIGN += ("kvstore.native.pages", "kvstore.native.memory")
 
 
 def nodes(tree, *kinds):

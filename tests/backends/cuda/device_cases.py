@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import dataclasses
 import sys
 import tempfile
 import traceback
@@ -16,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import kvstore
-from kvstore.blocks import prompts
+from kvstore.gpu import prompts
 from kvstore.native import selfcheck
 from kvstore.retrieval import prefill
 from tests.backends.cuda import fused_stand_in
@@ -141,7 +142,24 @@ def long_prompt(device, folder, family="llama", **options):
         return generate(family, device, folder, lengths=(300, 60), **options)
 
 
+def mixed_step(device, folder, counts=(1, 300, 1, 0, 40, 3), **options):
+    cache = kvstore.KVCache(2, 2, 32, kv_dtype="f32", device=device, **options)
+    seqs = [cache.new_sequence() for _ in counts]
+    for step in (cache.extend(seqs, [400] * len(seqs)), None):
+        step = step or cache.extend(seqs, counts)
+        for layer in range(2):
+            cache.update(layer, step, *normal(device, 2, step.shape.tokens, 2, 32))
+    with fused_calls(device):
+        q = normal(device, sum(counts), 4, 32)
+        return [cache.attend(layer, step, q, return_lse=True, scale=0.1) for layer in range(2)], cache.read_counts()
+
+
+PINNED = {"sparse": dataclasses.replace(small_sparse(selector="minmax"), dense_layers=1), "offload": "cpu"}
 CACHE_CASES = {
+    "mixed step": mixed_step,
+    "mixed step, offloaded": partial(mixed_step, offload="cpu"),
+    "mixed step, pinned": partial(mixed_step, **PINNED),
+    "pinned": partial(cache_story, **PINNED),
     "fused prompt": fused_prompt,
     "fused prompt, offloaded": partial(fused_prompt, offload="cpu"),
     "fused prompt in a window": partial(fused_prompt, window=100),
@@ -162,6 +180,8 @@ MODEL_CASES = {
     "prompt lookup": partial(generate, "llama", lengths=[90], generation={"prompt_lookup_num_tokens": 2}),
     "streaming": partial(generate, "llama", streaming=kvstore.Streaming(window=12, sink_tokens=3)),
     "retrieval": partial(generate, "llama", sparse=small_sparse(1, selector="minmax", preselect=1)),
+    "retrieval, pinned": partial(generate, "llama", **PINNED),
+    "retrieval and windows, pinned": partial(generate, "gemma2", lengths=(300, 23), **PINNED),
     "saved prompt": reuse_a_saved_prompt,
     "scheduler": batch_of_requests,
     "scheduler with a penalty": partial(batch_of_requests, repetition_penalty=1.5),

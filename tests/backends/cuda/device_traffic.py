@@ -21,6 +21,7 @@ CASES = {
     "chunks": ("llama4_text", {}, 2),
     "sparse": ("llama", {"sparse": small_sparse(1)}),
     "sparse with reuse": ("llama", {"sparse": small_sparse(1, reuse_tokens=2, preselect=1, selector="minmax")}),
+    "sparse, offloaded": ("gemma2", {"sparse": small_sparse(1), "offload": "cpu"}, 3),
     "streaming": ("llama", {"streaming": kvstore.Streaming(12, 3)}, 1),
 }
 

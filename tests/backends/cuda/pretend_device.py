@@ -3,14 +3,16 @@
 Its tensors wrap CPU tensors. As on CUDA, an operator refuses a mix, but for scalars, indices and copies.
 """
 
+import contextlib
 from collections import Counter
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from kvstore.native import backends
+from kvstore.native import backends, pages
+from tests.backends.cuda import fake_driver
 
 _setup_privateuseone_for_python_backend("pretend")
 torch.pretend.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
@@ -18,6 +20,7 @@ torch._C._set_only_lift_cpu_tensors(True)  # Or torch.tensor(device=...) would b
 DEVICE = torch.device("pretend", 0)
 HOST = torch.device("cpu")
 aten = torch.ops.aten
+_driver = contextlib.ExitStack()  # never closed
 TRAFFIC = Counter()  # of "uploads", and of "reads": whatever would make the host wait for a GPU
 WAITING = (aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.nonzero, aten.masked_select)
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
@@ -88,6 +91,15 @@ class Factories(TorchDispatchMode):
 
 
 def admit():
-    """Let caches be made on the device, with a GPU's kind of pool."""
+    """Let caches be made on the device, with a GPU's kind of pool. Return the driver that maps its pages."""
     backends.kernel_device = lambda device: DEVICE if torch.device(device).type == DEVICE.type else HOST
+    backends.has_gpu_kernels = lambda device: device.type == DEVICE.type
     Factories().__enter__()
+    tensor_at = pages.tensor_at
+
+    def there(address, size_bytes, device, owner):
+        with _disable_current_modes():
+            return Elsewhere(tensor_at(address, size_bytes, HOST, owner))
+
+    pages.tensor_at = there
+    return _driver.enter_context(fake_driver.active())

@@ -26,6 +26,13 @@ def test_on_a_pretended_device():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch takes one kind of accelerator in a process")
+def test_offload_with_sparse_on_a_pretended_device():
+    command = [sys.executable, "-m", "tests.backends.cuda.device_offload"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch takes one kind of accelerator in a process")
 def test_a_decode_step_uploads_once_and_reads_nothing_back():
     command = [sys.executable, "-m", "tests.backends.cuda.device_traffic"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -6,6 +6,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import kvstore
+from kvstore.retrieval import prefill
+from tests.backends.cuda import fused_stand_in
 from tests.backends.simt.gpu import PLAIN
 from tests.support.accuracy import assert_attention
 from tests.support.backends import DEFAULT
@@ -76,6 +79,67 @@ def test_a_few_queries_after_a_long_cache_cut_their_keys_into_runs(length, runs)
     gpu = dataclasses.replace(H100, processors=64)
     started = launches_of(Batch(DEFAULT, [length], "bf16", **LLAMA), [100], gpu)
     assert [grid for name, grid in started if "TensorMath<2" in name] == [2 * 4 * runs]
+
+
+def as_on_a_gpu(batch, counts, **options):
+    """Assert the result of a GPU's route. Return our launches, and the calls of torch's attention."""
+    q, step = batch.queries(sum(counts)), batch.cache.view(batch.seqs, counts)
+    with fused_stand_in.active() as calls, H100.launches() as started:
+        result = batch.cache._attend_on_gpu(0, step, q, options)
+        kvstore.merge_states(*(x[None, :1] for x in result))  # the simulated GPU wants a call
+    assert_attention(*result, q, batch.stored(), counts, batch.kv_dtype, **options)
+    return started[:-1], calls
+
+
+@pytest.fixture
+def routed(monkeypatch):
+    """Every call of `attend` on the CPU goes a GPU's way."""
+    attend = kvstore.KVCache.attend
+
+    def on_gpu(cache, layer, step, q, return_lse, **options):
+        return cache._attend_on_gpu(layer, step, q, options) or attend(
+            cache, layer, step, q, return_lse=True, **options
+        )
+
+    monkeypatch.setattr(kvstore.KVCache, "attend", on_gpu)
+
+
+@pytest.mark.parametrize("place", [0, 15, 31])
+def test_a_mixed_step_starts_what_its_parts_would(routed, place):
+    """31 decodes and a chunk of 512, wherever that stands."""
+    batch, counts = Batch(DEFAULT, [600] * 32, "bf16", **LLAMA), [1] * 31
+    started, calls = as_on_a_gpu(batch, [*counts[:place], 512, *counts[place:]])
+    assert calls == [("flash", 512, 512, True, 0), ("flash", 512, 88, False, 0)]
+    batch.seqs.pop(place)
+    assert started == launches_of(batch, counts) and started[0][0].startswith("lean::lean_kernel")
+
+
+def test_a_short_chunk_beside_decodes_has_the_general_kernel_to_itself(routed):
+    batch = Batch(DEFAULT, [600, 600, 2048], "bf16", **LLAMA)
+    started, calls = as_on_a_gpu(batch, [1, 1, 100], softcap=30.0)
+    assert not calls and started[0][0].startswith("lean::lean_kernel")
+    assert [grid for name, grid in started if "TensorMath<2" in name] == [2 * 4 * 8]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "call"),
+    [
+        ([2048], {}, ("cudnn", 2048, 2048, True, 0)),
+        ([2048], {"window": 500}, ("flash", 2048, 2048, True, 500)),
+        ([100, 30, 200], {}, ("flash", [100, 30, 200], [100, 30, 200], True, 0)),
+    ],
+    ids=["plain", "window", "ragged"],
+)
+def test_a_prompt_is_one_call_of_torchs_attention(lengths, options, call):
+    assert as_on_a_gpu(Batch(DEFAULT, lengths, "bf16", heads=2, kv_heads=1), lengths, **options) == ([], [call])
+
+
+def test_a_prompt_under_prefill_mass_is_the_same_call():
+    batch = Batch(DEFAULT, [2048], "bf16", heads=2, kv_heads=1, sparse=small_sparse(prefill_mass=0.25))
+    batch.cache.retrieval.on_gpu = True
+    prefill._say_dense.cache_clear()
+    with pytest.warns(UserWarning, match="read densely"):
+        assert as_on_a_gpu(batch, [2048]) == ([], [("cudnn", 2048, 2048, True, 0)])
 
 
 def test_sparse_prefill_has_no_kernel():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kvstore.blocks import prompts
+from kvstore.gpu import prompts
 from kvstore.native import fused
 from kvstore.options import operator_arguments
 from tests.backends.cuda import fused_stand_in
@@ -101,6 +101,14 @@ def test_head_sizes_are_padded(place, head_dim, v_head_dim):
     check(Batch(place[0], [700], "bf16", head_dim=head_dim, v_head_dim=v_head_dim, **place[1]), [256])
 
 
+@pytest.mark.parametrize("kv_dtype", ["bf16", "q8_0"])
+def test_short_and_empty_rows_go_along_with_long_ones(place, kv_dtype):
+    batch, counts = Batch(place[0], [1, 1, 900, 50, 70, 900, 3], kv_dtype, **place[1]), [1, 1, 900, 0, 9, 800, 3]
+    q, step = batch.queries(sum(counts), torch.bfloat16), batch.cache.view(batch.seqs, counts, decode=[False] * 7)
+    assert prompts.suits(batch.cache.pool, 0, step, q, {})
+    assert_attention(*prompts.attend_prompts(batch.cache.pool, 0, step, q, {}), q, batch.stored(), counts, kv_dtype)
+
+
 def test_queries_may_start_anywhere(place):
     batch = Batch(place[0], [300], "bf16", **place[1])
     check(batch, [300], q=torch.randn(300, 4, 67).bfloat16()[..., 3:])
@@ -186,6 +194,8 @@ def test_it_is_left_to_the_operator_where_torch_has_no_fused_kernel(calls):
         (True, {"cache": {"window": 400, "sink_tokens": 4}}),
         (False, {"cache": {"window": 100, "sink_tokens": 4}}),
         (False, {"cache": {"window": 100, "kv_dtype": "rot4", "exact_tokens": 9}}),
+        (True, {"counts": [300, 0]}),
+        (True, {"counts": [400, 112]}),
         (False, {"counts": [300, 1]}),
         (False, {"counts": [300, 100]}),
         (False, {"counts": [300, 401]}),

@@ -3,7 +3,7 @@
 A pool in host memory lends the GPU one span's blocks after another, still encoded.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..blocks.pool import Pool
+from ..blocks.staging import upload
+from ..blocks.step import Span, Step
 from ..native import backends
 from ..native.formats import FLOAT_DTYPES
 from ..native.fused import FEWEST_PLANNED, Result, can_fuse, fused_attention, ragged_attention, spans_of
 from ..native.lending import Lender
 from ..native.operators import call
-from .device import is_pinned
-from .pool import Pool
-from .staging import upload
-from .step import Span, Step
+from .pinned import is_pinned
 
 FEWEST_QUERIES = 256  # For fewer, copying earlier keys costs more than the faster kernel saves.
 SPAN_BYTES = 256 << 20  # of the keys and values of one span, while they are decoded
@@ -29,9 +29,13 @@ _PLAIN = {"scale", "sink_logits", "window", "sink_tokens", "released_blocks", "s
 
 
 def is_prompt(pool: Pool, span: Span) -> bool:
-    """Short ones that have no earlier keys count too, as they can share a call."""
-    is_whole = 1 < span.tokens == span.length and not _is_encoded(pool)
-    return not span.decode and (is_whole or FEWEST_QUERIES <= span.tokens <= span.length)
+    """Whether a sequence is worth sending there."""
+    return not span.decode and (span.tokens >= FEWEST_QUERIES or _shares_a_call(pool, span))
+
+
+def _shares_a_call(pool: Pool, span: Span) -> bool:
+    """Such a one costs next to nothing beside others, however short it is."""
+    return span.tokens == span.length and not pool.geometry.is_quantized
 
 
 def suits(pool: Pool, layer: int, step: Step, q: Tensor, arguments: Mapping[str, Any]) -> bool:
@@ -39,27 +43,42 @@ def suits(pool: Pool, layer: int, step: Step, q: Tensor, arguments: Mapping[str,
     if torch.compiler.is_compiling() or step.static or len(q) < FEWEST_QUERIES or not arguments.keys() <= _PLAIN:
         return False
     geometry, window, sinks = pool.geometry, _window(step, arguments), arguments.get("sink_logits")
+    spans = [span for span in step.spans if span.tokens]
     wants_grad = torch.is_grad_enabled() and (q.requires_grad or pool.wants_grad[layer])
     return (
         can_fuse(q, geometry.v_head_dim, arguments.get("scale", 1.0))
-        and all(is_prompt(pool, span) and _has_its_keys(step, span, window) for span in step.spans)
+        and all(not span.decode and _has_its_keys(step, span, window) for span in spans)
+        and len(q) >= FEWEST_QUERIES * sum(not _shares_a_call(pool, span) for span in spans)
         and all(FLOAT_DTYPES.get(name, q.dtype) == q.dtype for name in geometry.formats)
         and step.holds_first_key
         and (sinks is None or (sinks.shape == q.shape[1:2] and not sinks.requires_grad))
         and not (wants_grad or geometry.v_from_k or step.owner.has_holes)
         and not (window and (arguments.get("sink_tokens") or _reads_copies(pool) or window > _span_tokens(pool)))
-        and not (q.is_cuda and _is_encoded(pool) and backends.obstacle(q.device))  # offload needs no CUDA build
+        and not (
+            q.is_cuda and pool.geometry.is_quantized and backends.obstacle(q.device)
+        )  # offload needs no CUDA build
     )
 
 
 def attend_prompts(
-    pool: Pool, layer: int, step: Step, q: Tensor, arguments: Mapping[str, Any], own: Result | None = None
+    pool: Pool,
+    layer: int,
+    step: Step,
+    q: Tensor,
+    arguments: Mapping[str, Any],
+    stored: Sequence[Any] | None = None,
+    tokens: slice = slice(None),
 ) -> Result:
-    """Return the output and the LSE, on `q`'s device. `own` has the keys and values that the step just stored."""
-    if _is_encoded(pool):
+    """Return the output and the LSE, on the device of `q`.
+
+    `stored` has the keys and values that were just written, of which those `tokens` are this step's.
+    """
+    if pool.geometry.is_quantized:
         backends.vet(q)
-    is_as_stored = own is not None and not _is_encoded(pool) and all(x.dtype == q.dtype for x in own)
-    prompts = _Prompts(pool, layer, step, q.detach(), arguments, own if is_as_stored else None)
+    own = None
+    if stored and not pool.geometry.is_quantized and all(x.dtype == q.dtype for x in stored):
+        own = stored[0][tokens].detach(), stored[1][tokens].detach()
+    prompts = _Prompts(pool, layer, step, q.detach(), arguments, own)
     results = [result for rows in prompts.batches() for result in prompts.attend(rows)]
     out, lse = (torch.cat(parts) if len(parts) > 1 else parts[0].contiguous() for parts in zip(*results, strict=True))
     if "sink_logits" in arguments:  # as one more part, whose values are zeros
@@ -67,16 +86,14 @@ def attend_prompts(
     return out.to(q.dtype), lse
 
 
-def _is_encoded(pool: Pool) -> bool:
-    return any(name not in FLOAT_DTYPES for name in pool.geometry.formats)
-
-
 def _reads_copies(pool: Pool) -> bool:
-    return pool.copies is not None and _is_encoded(pool)
+    return pool.copies is not None and pool.geometry.is_quantized
 
 
 def _span_tokens(pool: Pool) -> int:
-    token_bytes = pool.heads * (pool.geometry.head_dim + pool.geometry.v_head_dim) * (6 if _is_encoded(pool) else 2)
+    token_bytes = (
+        pool.heads * (pool.geometry.head_dim + pool.geometry.v_head_dim) * (6 if pool.geometry.is_quantized else 2)
+    )
     return max(SPAN_BYTES // token_bytes, 1)
 
 
@@ -90,7 +107,8 @@ def _first_key(span: Span, window: int) -> int:
 
 
 def _has_its_keys(step: Step, span: Span, window: int) -> bool:
-    return not span.sequence.released or step.owner.released_tokens(span.sequence).stop <= _first_key(span, window)
+    gone = step.owner.released_tokens(span.sequence)
+    return span.tokens <= span.length and (not gone or gone.stop <= _first_key(span, window))
 
 
 def _merged(a: Result, b: Result) -> Result:
@@ -110,9 +128,9 @@ class _Prompts:
 
     def batches(self) -> Iterator[range]:
         """Neighbouring rows that share a call: short prompts in a float format, while their keys fit one span."""
-        first, keys, most = 0, 0, 0 if _is_encoded(self.pool) else _span_tokens(self.pool)
+        first, keys, most = 0, 0, 0 if self.pool.geometry.is_quantized else _span_tokens(self.pool)
         for row, span in enumerate(self.step.spans):
-            own = span.length - _first_key(span, self.window) if span.tokens < FEWEST_PLANNED else most + 1
+            own = span.length - _first_key(span, self.window) if 1 < span.tokens < FEWEST_PLANNED else most + 1
             if row and keys + own > most:
                 yield range(first, row)
                 first, keys = row, 0
@@ -123,6 +141,8 @@ class _Prompts:
         if len(rows) > 1:
             return [self._together(rows)]
         row, span, most = rows.start, self.step.spans[rows.start], _span_tokens(self.pool)
+        if not span.tokens:
+            return []
         first, planned = span.length - span.tokens, not self.window and span.tokens >= FEWEST_PLANNED
         # Each query reads other keys exactly, which only our own kernel can do. It is slower, so it gets short spans.
         natively = _reads_copies(self.pool)
@@ -187,7 +207,7 @@ class _Prompts:
             k, v = (x[self.starts[row + 1] - (span.length - start) :][: stop - start] for x in self.own)
             return k, v, None
         blocks, (skipped, slot) = self._blocks(row, start, stop), divmod(start, pool.block_size)
-        if not _is_encoded(pool):
+        if not pool.geometry.is_quantized:
             k, v = (part.flatten(0, 1)[slot:][: stop - start] for part in self._gather(pool, blocks))
             return k, v, None
         paged = *self._paged(pool, blocks, skipped), upload([stop], self.q.device)
