@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvstore.blocks import prompts
 from kvstore.blocks.step import Step
 from kvstore.engine.plan import Plan
 from kvstore.errors import LONGEST_SEQUENCE, UnsupportedModelError
+from kvstore.gpu import prompts
 from kvstore.native.merge import merge_states
 from kvstore.options import moved, operator_arguments
 from kvstore.retrieval.selection import Queries
@@ -39,6 +39,7 @@ def attend(
     has_fewer = not plan.static and batch * slots != plan.slots
     if has_fewer and (k is not None or not plan.may_drop_queries):
         raise UnsupportedModelError(f"attention got {batch * slots} tokens for {plan.slots} inputs")
+    stored = None
     if k is not None and kind.spec.rule is None:
         _store_encoded(plan, index, layer, k, v)
     elif k is not None:
@@ -62,9 +63,10 @@ def attend(
         visible = plan.options.on_attend(plan.caches[index], layer, step, q.to(kind.spec.device), **options, **own)
         if visible is not None:
             options["visible"], sparse = visible, None
+        stored = None  # it may have overwritten them
     if index not in plan.slices:
-        return plan.unpack(_attend_slice(plan, key, slice(None), step, q, options, sparse), batch, slots)
-    outs = [_attend_slice(plan, key, tokens, own, q[tokens], options, sparse) for tokens, own in plan.slices[index]]
+        return plan.unpack(_attend_slice(plan, key, slice(None), step, q, options, sparse, stored), batch, slots)
+    outs = [_attend_slice(plan, key, at, own, q[at], options, sparse, stored) for at, own in plan.slices[index]]
     return plan.unpack(torch.cat(outs), batch, slots)
 
 
@@ -75,19 +77,18 @@ def _beside_pool(plan: Plan, index: int, query: Tensor, values: Any) -> Any:
 
 
 def _attend_slice(
-    plan: Plan, key: int, tokens: slice, step: Step, query: Tensor, options: dict[str, Any], sparse: Sparse | None
+    plan: Plan, key: int, tokens: slice, step: Step, query: Tensor, options: Any, sparse: Sparse | None, stored: Any
 ) -> Tensor:
     index, layer = plan.pools.places[key]
     kind = plan.pools.kinds[index]
     pool = kind.cache.pool
-    if kind.streaming is None and prompts.suits(pool, layer, step, query, options):
-        result = prompts.attend_prompts(pool, layer, step, query, options["scale"])
-        if result is not None:
-            return result[0]
     if "visible" in options and index in plan.slices:
         options = {**options, "visible": options["visible"][tokens]}
-    q, options = _beside_pool(plan, index, query, (query, options))
+    options = _beside_pool(plan, index, query, options)
     arguments = step.with_defaults(operator_arguments(options, pool.device) if len(options) > 1 else options)
+    if kind.streaming is None and prompts.suits(pool, layer, step, query, arguments):
+        return prompts.attend_prompts(pool, layer, step, query, arguments, stored, tokens)[0]
+    q = _beside_pool(plan, index, query, query)
     if not plan.static and plan.caches[index].sequences.has_holes:
         plan.caches[index].sequences.require_no_hole(step, arguments)
     if kind.streaming is not None and "sinks" in plan.tensors:

@@ -33,6 +33,7 @@ class Options:
     def needs_python(self) -> str | None:
         """The first setting that no graph of a step can hold."""
         given = [name for name in ("on_attend", "offload") if getattr(self, name) is not None]
+        given = [name for name in given if name != "offload" or self.offload != "cpu" or self.sparse is None]
         return next(iter(given), stateful_field(self.sparse) if self.sparse else None)
 
 

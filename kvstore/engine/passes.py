@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kvstore.blocks.prompts import FEWEST_QUERIES
 from kvstore.engine.batch import Arrays, Batch
 from kvstore.engine.beams import Search
 from kvstore.engine.identity import Identity
@@ -14,6 +13,7 @@ from kvstore.engine.requests import Model, Request, Work
 from kvstore.engine.rows import Row
 from kvstore.engine.sampler import NO_TOKEN, Sampler
 from kvstore.engine.tokens import score_tokens
+from kvstore.gpu.prompts import FEWEST_QUERIES
 from kvstore.interrupts import uninterrupted
 from kvstore.retrieval.prefill import cut_at
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from kvstore.blocks.pool import Pool
-from kvstore.blocks.prompts import FEWEST_QUERIES
 from kvstore.blocks.staging import Staging
 from kvstore.blocks.step import Span, Step, StepShape
 from kvstore.engine.batch import FEWEST_COLUMNS, Arrays, Batch, table_width
+from kvstore.gpu.prompts import FEWEST_QUERIES
 from kvstore.native.operators import mark_dynamic
 from kvstore.retrieval.settings import QUESTION_TOKENS, Sparse, uses_importance
 

@@ -12,6 +12,7 @@ import torch
 
 from kvstore.blocks.allocator import block_ids
 from kvstore.blocks.copies import CopiedSequences
+from kvstore.blocks.device import DevicePool
 from kvstore.blocks.pool import Pool
 from kvstore.blocks.sequences import Sequences
 from kvstore.blocks.staging import Staging
@@ -20,6 +21,7 @@ from kvstore.engine.graphs import Graphs
 from kvstore.engine.layout import LayerSpec, Layout, Options
 from kvstore.engine.states import StatePool
 from kvstore.errors import CacheFullError, checked_int
+from kvstore.gpu.pinned import pins
 from kvstore.interrupts import uninterrupted
 from kvstore.native.formats import FORMAT_BITS, parse_kv_dtype
 from kvstore.options import Streaming
@@ -102,7 +104,7 @@ class Pools:
             window=window,
             sink_tokens=streaming.sink_tokens if streaming else 0,
             sparse=self.sparse_for(keys[0], options.sparse) if retrieves else None,
-            offload=options.offload,
+            offload=None if window and pins(options.offload, options.sparse, spec.device) else options.offload,
             exact_tokens=_exact_tokens(spec, options),
         )
         cache.pool.fit_copies(spec.dtype)
@@ -119,6 +121,9 @@ class Pools:
                     cache.pool.reserve(min(blocks + cached, 2**30), exactly=True)
                 cache.pool.reserve(blocks, exactly=True)
             cache.pool.reserve(1)
+        for pool in (part.pool for part in self.parts):
+            if isinstance(pool, DevicePool) and not self.options.compile:  # a compiler may read a tensor whole
+                pool.hold_shape()
 
     def sparse_for(self, first_key: int, sparse: Sparse | None) -> Sparse | None:
         """`sparse` for the kind that starts at `first_key`: its dense layers are counted over all devices."""

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 
 from kvstore.blocks.allocator import Allocator
-from kvstore.blocks.device import DeviceMemory
 from kvstore.blocks.host import HostMemory
 from kvstore.blocks.pool import Memory, trim
 from kvstore.engine.layout import States
+from kvstore.native.memory import DeviceMemory
 
 
 class StatePool:

@@ -107,7 +107,8 @@ def cuts_of(patch: Patch, runner: CacheRunner, inputs: Inputs, prefix: str, acti
     keeps_few = isinstance(kept_logits := inputs.get("logits_to_keep"), int) and kept_logits > 0
     is_prompt = keeps_few or runner.slots < (runner.prompt_length or 0)
     is_typed = inputs.get("token_type_ids") is not None
-    chunk = MOST_PASS_SLOTS if is_prompt and not patch.layout.scan_restarts and not is_typed else count
+    most = MOST_PASS_SLOTS * (1 if patch.model.device.type == "cpu" else 4)  # on a GPU, long enough to hide offload
+    chunk = most if is_prompt and not patch.layout.scan_restarts and not is_typed else count
     # Windows release their blocks between passes only.
     chunk = PREFILL_CHUNK_TOKENS if patch.options.streaming else chunk
     for cache in runner.store.caches:
