@@ -52,10 +52,11 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float,
     """Attention for one sequence. A `window` needs `causal`."""
     is_planned = all(len(x) >= FEWEST_PLANNED and len(x).bit_count() == 1 for x in (q, k))
     if is_planned and not window and (len(q) == len(k) or not causal):
-        heads_first = [_aligned(x, x.shape[2]).transpose(0, 1)[None] for x in (q, k, v)]
-        choice = torch._fused_sdp_choice(*heads_first, is_causal=causal, scale=scale, enable_gqa=True)
+        query, key, value = (_aligned(x, x.shape[2]).transpose(0, 1)[None] for x in (q, k, v))
+        choice = torch._fused_sdp_choice(query, key, value, is_causal=causal, scale=scale, enable_gqa=True)
         if choice == SDPBackend.CUDNN_ATTENTION.value:
-            out, lse = _aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, causal, scale=scale)[:2]
+            cudnn = _aten._scaled_dot_product_cudnn_attention
+            out, lse = cudnn(query, key, value, None, True, 0.0, causal, scale=scale)[:2]
             return out[0].transpose(0, 1), lse.reshape(-1, len(q)).T
     out, lse = _flash(q[None], k[None], v[None], (None, None, len(q), len(k)), None, causal, scale, window)
     return out[0], lse[0].T

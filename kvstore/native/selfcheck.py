@@ -180,7 +180,7 @@ def _check_fused(queries: int, keys: int, head_dim: int, window: int, device: to
     )
     if can_fuse(there := q.to(device), head_dim, scale := head_dim**-0.5):
         k, v = tokens.to(device)
-        _require_attention(fused_attention(there, k, v, True, scale, window), q[-64:], *tokens, window)
+        _require_attention(fused_attention(there, k, v, True, scale, window), q[-64:], tokens[0], tokens[1], window)
 
 
 def _check_ragged(device: torch.device) -> None:
@@ -233,7 +233,8 @@ def _check_retrieval(selector: str, head_dim: int, device: torch.device) -> None
         raise WrongAnswerError(f"select chose {fewest} keys under a budget of 420")
     if device != HOST and (shared := (chosen[..., None] == retrieve(HOST)[2][:, None]).any(-1).float().mean()) < 0.8:
         raise WrongAnswerError(f"select chose only {float(shared):.0%} of the CPU's keys")
-    expected = _attention(q, *tokens.bfloat16()[:, chosen[0][chosen[0] >= 0].unique()], scale=0.01)[0]
+    k, v = tokens.bfloat16()[:, chosen[0][chosen[0] >= 0].unique()]
+    expected = _attention(q, k, v, scale=0.01)[0]
     _require_close("attention over the chosen keys", out[: HEADS // KV_HEADS], expected[0, : HEADS // KV_HEADS], 0.02)
 
 

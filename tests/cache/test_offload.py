@@ -240,8 +240,10 @@ def gpu(request):
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-def test_a_gpu_gets_the_results_of_the_cpu_kernels(gpu, tmp_path, on_disk):
+def test_a_gpu_gets_the_results_of_the_cpu_kernels(gpu, tmp_path, on_disk, monkeypatch):
+    """With `sparse`, a GPU that has the CUDA kernels would read host memory itself."""
     options = {"kv_dtype": "rot4", "sparse": SPARSE}
+    monkeypatch.setattr(kvstore.native.backends, "has_gpu_kernels", lambda device: False)
     cache = kvstore.KVCache(2, 2, 64, device=gpu, offload=tmp_path if on_disk else "cpu", **options)
     results = story(cache, gpu)
     assert {result.device for result in results} == {gpu}

@@ -1,4 +1,4 @@
-"""Where `offload="cpu"` with `sparse` keeps its blocks on the pretended device, and what reads them. Run it as a module."""
+"""Where `offload="cpu"` with `sparse` keeps blocks on the pretended device, and what reads them. Run as a module."""
 
 import dataclasses
 import sys
@@ -84,7 +84,7 @@ def local_tokens_are_read_from_the_gpu():
 
 def results_are_those_without_offload_and_only_decoding_reads_in_place():
     cases = [(1, {}, ["_retrieve"]), (100, {}, []), (300, {}, []), (300, {"softcap": 9.0}, [])]
-    for options in ({}, {"kv_dtype": "rot4", "exact_tokens": 16}, {"v_from_k": False, "kv_dtype": "q8_0"}):
+    for options in ({}, {"kv_dtype": "rot4", "exact_tokens": 16}, {"kv_dtype": "q8_0"}):
         (cache, seqs), (plain, _) = (filled((3000, 700), offload=offload, **options) for offload in ("cpu", None))
         for count, call, in_place in cases:
             q = queries(2 * count)
@@ -148,10 +148,11 @@ def model(family="llama"):
 
 
 def a_prefix_cache_hits():
-    patched = kvstore.patch(model(), sparse=SPARSE, offload="cpu", prefix_cache=kvstore.PrefixCache())
-    ids, counts = tokens(1, 400).to(DEVICE), count_tokens(patched) if False else None
+    prefixes, ids = kvstore.PrefixCache(1 << 28), tokens(1, 400).to(DEVICE)
+    patched = kvstore.patch(model(), sparse=SPARSE, offload="cpu", prefix_cache=prefixes)
     first, second = (run(patched, ids) for _ in range(2))
     assert_same(first.sequences.cpu(), second.sequences.cpu())
+    assert prefixes.stats().hit_tokens >= 384, prefixes.stats()
 
 
 def a_gpu_reads_prompts_in_longer_passes():

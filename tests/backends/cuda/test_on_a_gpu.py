@@ -69,6 +69,17 @@ def test_a_pool_past_four_gigabytes(cuda):
     batch.check([300])
 
 
+def test_a_pool_grows_in_place_and_gives_its_pages_back(cuda):
+    batch = Batch(cuda, [100], "bf16", heads=8, kv_heads=8, head_dim=128)
+    cache, address = batch.cache, batch.cache.pool.parts[0][0].data_ptr()
+    cache.extend([long := cache.new_sequence()], [2**20])
+    assert cache.pool.parts[0][0].data_ptr() == address
+    batch.check([1])
+    cache.free(long)
+    assert cache.pool.blocks == 4
+    batch.check([1])
+
+
 def test_a_pool_larger_than_the_gpu_is_refused(cuda):
     with pytest.raises(kvstore.CacheFullError, match="no room"):
         cuda.cache(1, 8, 128, max_tokens=2**31)
