@@ -89,7 +89,7 @@ class Pool:
         Blocks exist before tokens do, so copies start as float32, and narrow to the first tokens unless a graph writes
         those. Tokens of another dtype widen them again.
         """
-        if self.copies is None:
+        if self.copies is None or not self.geometry.is_quantized:  # a float format's copies are in that format
             return
         wider = dtype if dtype == self.copy_dtype else torch.float32
         if torch.compiler.is_compiling() or (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):

@@ -10,7 +10,7 @@ import torch
 from ..errors import CacheFullError
 from . import pages
 
-# It takes this part more than it needs. Growing waits for the GPU, and in place takes a few milliseconds more.
+# It takes this part more than it needs. Each time that it grows in place takes a few milliseconds.
 _SPARE_PART = 8
 _FEWEST_SPARE_BLOCKS = 64
 
@@ -81,7 +81,7 @@ class DeviceMemory:
         """
         ample = min(wanted, needed + max(needed // _SPARE_PART, _FEWEST_SPARE_BLOCKS))
         fallbacks = [region.fallback() for region in self._regions if isinstance(region, CopiedRegion)]
-        if needed != self._blocks and not self._try(ample):
+        if needed != self._blocks and not self._try(ample, may_shrink=needed < self._blocks):
             torch.cuda.empty_cache()  # the driver cannot take pages from torch's allocator
             if not self._try(needed):
                 for go_back in fallbacks:
@@ -108,13 +108,13 @@ class DeviceMemory:
     def _bytes_on(self, host: bool) -> int:
         return sum(size for size, pinned in zip(self._block_bytes, self._pinned, strict=True) if pinned == host)
 
-    def _try(self, blocks: int) -> bool:
+    def _try(self, blocks: int, may_shrink: bool = True) -> bool:
         try:
             self._regions = self._regions or self._new_regions()
             if blocks > self._most_blocks:
                 return False
-            if self._device.type == "cuda":  # pages may go, and a thread that has not used the GPU gets its context
-                torch.cuda.synchronize(self._device)
+            if self._device.type == "cuda":  # either call also gives a new thread the context that the driver needs
+                (torch.cuda.synchronize if may_shrink else torch.cuda.mem_get_info)(self._device)
             for region, size in zip(self._regions, self._block_bytes, strict=True):
                 region.resize(blocks * size)
         except torch.OutOfMemoryError:

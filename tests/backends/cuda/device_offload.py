@@ -128,14 +128,15 @@ def a_long_step_takes_no_copies_on_the_gpu():
 
 
 def files_move_between_pinned_and_other_caches():
-    for saves, loads in (("cpu", None), (None, "cpu")):
+    for saves, loads in (("cpu", None), (None, "cpu"), ("cpu", "cpu")):
         with tempfile.TemporaryDirectory() as folder:
             (cache, seqs), (other, _) = filled(offload=saves), filled((), offload=loads)
             cache.save(path := Path(folder, "cache"), seqs[0])
-            assert_close(
-                other.attend(1, other.view([other.load(path)], [1]), queries(1)),
-                cache.attend(1, cache.view(seqs, [1]), queries(1)),
-            )
+            outs, (k, v) = [], torch.randn(2, 1, 2, 64).bfloat16().to(DEVICE)
+            for each, seq in ((cache, seqs[0]), (other, other.load(path))):
+                each.update(1, step := each.extend([seq], [1]), k, v)
+                outs.append(each.attend(1, step, queries(1)))
+            assert_close(*outs)
             saver, loader = (kvstore.patch(model(), sparse=SPARSE, offload=offload) for offload in (saves, loads))
             ids = tokens(1, 260).to(DEVICE)
             kvstore.hf.PagedCache(saver).prefill(saver, ids[:, :250]).save(path)
