@@ -325,15 +325,15 @@ void attend_part(const AttendParams& params, const Verdicts& verdicts) {
          kFinishWarps * common.stored_channels * 4, common);
 }
 
-/// Attention over disjoint keys, in float32, to be merged.
+/// Attention over the exact copies and over the other keys, in float32, to be merged.
 class Parts {
  public:
-  Parts(const AttendParams& params, const Verdicts& verdicts, int64_t count) : verdicts_(verdicts) {
+  Parts(const AttendParams& params, const Verdicts& verdicts) : verdicts_(verdicts) {
     const int64_t rows = params.q.tokens() * params.q.heads();
     const int64_t channels = params.out.channels();
-    auto* outs = reinterpret_cast<uint8_t*>(workspace<float>(count * rows * channels));
-    lses_ = workspace<float>(count * rows);
-    all_.parts = {{outs, {count, rows, channels}, {4 * rows * channels, 4 * channels, 4}, true}, Dtype::kF32};
+    auto* outs = reinterpret_cast<uint8_t*>(workspace<float>(kCount * rows * channels));
+    lses_ = workspace<float>(kCount * rows);
+    all_.parts = {{outs, {kCount, rows, channels}, {4 * rows * channels, 4 * channels, 4}, true}, Dtype::kF32};
     all_.lses = {lses_, {0, rows}, {rows, 1}, true};
     const int item_bytes = element_bytes(params.out.dtype);
     all_.out = {{params.out.bytes.data, {1, rows, channels}, {0, item_bytes * channels, item_bytes}, true},
@@ -357,6 +357,8 @@ class Parts {
   const MergeParams& all() const { return all_; }
 
  private:
+  static constexpr int64_t kCount = 2;
+
   Verdicts verdicts_;
   float* lses_;
   MergeParams all_;
@@ -372,7 +374,7 @@ void attend(const AttendParams& params) {
   if (tokens == 0 || lean::attend(params)) return;
   const Verdicts verdicts = check_step(AttendRule{params}, tokens, params.visible ? kListCheckBytes : 0);
   if (!params.scoring.exact.tokens) return attend_part(params, verdicts);
-  Parts parts(params, verdicts, 2);
+  Parts parts(params, verdicts);
   parts.add(params.on_copies());
   parts.add(params);
   merge(parts.all());
