@@ -138,7 +138,9 @@ struct Operands {
 /// For a tile without a usable sketch, by a warp: each lane scores one key exactly.
 KVSTORE_COLD void score_keys(const SelectParams& params, int seq, int kv_head, KeySpan open, int tile, Words<2>* bins) {
   const int key = tile * kTile + lane_index();
-  const StoredRow row = locate({params.k_pool, params.paging, seq, kv_head}, clamped(key, open.begin, open.end - 1));
+  const StoredHead keys{params.k_pool, params.paging, seq, kv_head};
+  const int nearest = clamped(key, open.begin, open.end - 1);
+  const StoredRow row{keys.row(nearest), keys.pool.centred() ? keys.centre(nearest) : nullptr};
   FourFloats scores{};
 #pragma unroll 8
   for (int c = 0; c < kChannels; ++c) {
