@@ -52,8 +52,12 @@ def best_lender(
         return None, 0
     shares = [(request.text.shared_blocks(other.text) * request.text.block_size, other) for other in others]
     shares = [(tokens, other) for tokens, other in shares if tokens and other.rows[0].identity in (None, identity)]
+    # Whatever a hook hides, keys that were computed after a request came are ones that it could have got alone.
+    concurrent = [share for share in shares if (share[1].admitted or 0) >= request.added]
+    if len(concurrent) < len(shares) and not model.may_share(identity, request.salt):
+        shares = concurrent
     tokens, lender = max(shares, key=lambda share: (share[0], share[1].can_lend(share[0])), default=(0, None))
-    return (lender, tokens) if lender and model.may_share(identity, request.salt) else (None, 0)
+    return lender, tokens
 
 
 def first_row(

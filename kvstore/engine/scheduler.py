@@ -261,7 +261,7 @@ class Engine:
         if not self._running or self._store.pools.options.max_tokens is None:
             return True
         wanted = [*starting, *((other, other.done) for other in self._running.values())]
-        spare = sum(len(own.texts) for own, _ in wanted)
+        spare = sum(len(own.texts) for own, _ in wanted) + len(starting) - 1  # one that is overtaken waits longer
         for owner in self._store.owners:
             most = torch.inf if owner.window is None else owner.window + self._chunk_tokens
             blocks = sum(min(len(own.texts[0]) - done, most) for own, done in wanted) / owner.block_size + spare

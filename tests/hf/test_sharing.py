@@ -246,6 +246,20 @@ def test_running_requests_share_only_under_one_salt_and_the_same_weights():
     assert scheduler.stats().shared_tokens == 64
 
 
+def test_under_a_hook_a_request_takes_no_keys_from_before_it_came():
+    model, reference, gain, prompt = patched("llama"), build("llama"), [2.0], TEXT[0].tolist()
+    for each in (model, reference):
+        HOOKS["hook"](layer(each).mlp, gain)
+    scheduler = Scheduler(model)
+    scheduler.add(prompt, 9, do_sample=True, num_return_sequences=2)
+    scheduler.step(), scheduler.step()
+    gain[0] = -3.0
+    scheduler.add(prompt, 5)
+    with pytest.warns(match=NO_SHARING):
+        assert drain(scheduler)[2] == alone(reference, prompt, max_new_tokens=5)
+    assert scheduler.stats().shared_tokens == 64
+
+
 def test_a_cache_that_the_caller_holds_may_be_steered_after_its_prompt():
     model, reference = patched("llama"), build("llama")
     caches = [each(TEXT[:, :60]).cache for each in (model, reference)]

@@ -81,7 +81,7 @@ def foreign_code(modules: list[tuple[str, Any]]) -> str | None:
             return f"a hook on {place}"
         for name in vars(module).keys() - _OF_ANY_MODULE - {"extra_repr"}:
             if callable(value := vars(module)[name]) and not isinstance(value, type):
-                method = getattr(kind, name, None)
+                method: Any = getattr(kind, name, None)
                 is_method = isinstance(method, types.FunctionType)
                 if not (
                     _stands_for(value, types.MethodType(method, module))

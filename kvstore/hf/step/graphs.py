@@ -48,7 +48,8 @@ def run_graphed(patch: Patch, runner: CacheRunner, forward: Callable[..., Any], 
         # This stands in for Dynamo's guards on the modules, which would take a tenth of a small model's step.
         identity = plan.batch.identity
         if (state := (identity.structure, identity.adapters, runtime.watcher.shapes)) not in runtime.compiled:
-            runtime.compiled = dict([*runtime.compiled.items(), (state, CompiledStep(patch))][-_MOST_STATES:])
+            runtime.compiled = dict(list(runtime.compiled.items())[1 - _MOST_STATES :])
+            runtime.compiled[state] = CompiledStep(patch)
         return runtime.compiled[state](plan, forward, inputs)
     tensors = {
         name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and name != "attention_mask"
