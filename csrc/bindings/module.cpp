@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/backend.h"
+#include "cpu/word_sums.h"
 #include "ops/arguments.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -28,6 +29,13 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("summary_bytes", [](const std::string& selector, int anchors, int channels, int block_size) {
     return ops::summary_bytes(ops::parse_selector(selector, anchors), channels, block_size);
+  });
+  module.def("word_sums", [](const pybind11::buffer& matrix, int threads) {
+    const pybind11::buffer_info words = matrix.request();
+    if (words.ndim != 2 || words.itemsize != 4 || words.strides[1] != 4 || words.strides[0] != 4 * words.shape[1])
+      throw std::invalid_argument("word_sums takes a contiguous matrix of 32-bit words");
+    const auto sums = cpu::word_sums(static_cast<const uint32_t*>(words.ptr), words.shape[0], words.shape[1], threads);
+    return pybind11::bytes(reinterpret_cast<const char*>(sums.data()), sums.size() * sizeof(uint32_t));
   });
   module.attr("GROUP_CHANNELS") = kGroup;
   module.attr("HEADER_TOKENS") = kHeaderTokens;

@@ -52,8 +52,9 @@ def generate(stock: Callable[..., Any], patch: Patch, *args: Any, cache_salt: An
 
 def _settle(patch: Patch, call: Generation) -> None:
     """Note whose keys the call has computed so far, and give them to the prefix cache."""
-    if (runner := call.snapshot.runner) is None or not (call.key or call.keeps_cache):
+    if (runner := call.snapshot.runner) is None or not (call.key or call.keeps_cache) or call.settled == runner.slots:
         return
+    call.settled = runner.slots
     with patch.runtime.lock:  # the weights may have changed on the way, and even changed back
         has_answer = bool(call.key) and runner.slots > (runner.prompt_length or 0)
         writes, now = patch.runtime.watcher.writes, patch.identity(whole=has_answer)
@@ -102,7 +103,7 @@ def _begin(patch: Patch, input_ids: torch.Tensor, model_kwargs: dict[str, Any], 
     cache = adopt(model_kwargs["cache"], patch.model)
     runner, ids, call = cache.runner, input_ids.cpu(), generation.get() or Generation(True, None)
     call.snapshot.take(runner)
-    call.identified, call.keeps_cache = False, call.brings_cache or config.return_dict_in_generate
+    call.identified, call.identity, call.keeps_cache = False, None, call.brings_cache or config.return_dict_in_generate
     if not seq2seq and model_kwargs.get("inputs_embeds") is not None and not config.is_assistant:
         ids = torch.full(model_kwargs["inputs_embeds"].shape[:2], UNKNOWN, device="cpu")
     count, covered = ids.shape[1], mask.shape[1] if mask is not None else compat.dropped_mask_length(config)

@@ -17,6 +17,7 @@ from kvstore.hf import compat
 # Packages whose hooks and methods hide no state. Their effect shows in the weights, the attributes or the config.
 KNOWN = ["torch", "torchao", "transformers", "transformers_modules", "kernels", "accelerate", "peft", "kvstore"]
 OWN_MODULE = "a module of the caller's"
+_CHANGEABLE = "~"  # starts the text of what is no scalar
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
 _OF_ANY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
 _CHANGED_BY_CALLS = ("inv_freq", "seq_len_cached", "rope_deltas")  # `Identity` and the positions cover them
@@ -102,15 +103,21 @@ def foreign_code(modules: list[tuple[str, Any]]) -> str | None:
 def _text(value: Any, summary: Callable[[Any], str]) -> str:
     if isinstance(value, torch.Tensor):
         return summary(value)
-    return "None" if value is None else re.sub(r" at 0x\w+", "", repr(value))
+    return re.sub(r" at 0x\w+", "", repr(value))
 
 
-def describe(modules: list[tuple[str, Any]], summary: Callable[[Any], str]) -> Description:
-    """`summary` digests a tensor. An adapter layer stands for the layer that it wraps."""
-    description, adapter, paths = {}, ".", {module: path for path, module in modules}
+def describe(modules: list[tuple[str, Any]], summary: Callable[[Any], str], earlier: Description) -> Description:
+    """`summary` digests a tensor. An adapter layer stands for the layer that it wraps.
+
+    If no attribute was replaced since an `earlier` description, only what can change in place is looked at again.
+    """
+    changeable = {path for (path, _), text in earlier.items() if text.startswith(_CHANGEABLE)}
+    description, adapter, paths = dict(earlier), ".", {module: path for path, module in modules}
     for path, module in modules:
         adapter = path if compat.is_adapter_layer(module) else adapter
         if path.startswith(adapter) and not path.startswith(f"{adapter}base_layer."):
+            continue
+        if earlier and path.replace(".base_layer.", ".") not in changeable:
             continue
         shared = [
             (name, paths[own])
@@ -132,9 +139,10 @@ def describe(modules: list[tuple[str, Any]], summary: Callable[[Any], str]) -> D
                 description[path, name] = repr(value)
             elif isinstance(value, torch.Tensor) or not isinstance(module, PreTrainedModel):
                 leaves = (leaf for leaf in compat.tree_leaves(value) if not isinstance(leaf, PreTrainedConfig))
-                description[path, name] = " ".join(_text(leaf, summary) for leaf in leaves)
+                description[path, name] = _CHANGEABLE + " ".join(_text(leaf, summary) for leaf in leaves)
         for name, weight in compat.own_weights(module):
-            description[path, f"type of {name}"] = _text(compat.subclass_metadata(weight), summary)
+            metadata = compat.subclass_metadata(weight)
+            description[path, f"type of {name}"] = "" if metadata is None else _CHANGEABLE + _text(metadata, summary)
     return description
 
 
@@ -154,7 +162,7 @@ def as_built(model: Any, summary: Callable[[Any], str]) -> Description:
         dtypes = {name: buffer.dtype for name, buffer in model.named_buffers()}
         for path, module, name in buffers:
             setattr(module, name, getattr(module, name).to(dtypes.get(path + name)))
-        return describe(compat.named_modules(twin), summary)
+        return describe(compat.named_modules(twin), summary, {})
     except Exception:
         return {}
 

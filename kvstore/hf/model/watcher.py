@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kvstore import _C
 from kvstore.engine.identity import BY_ROW, OFFLOADED, PER_CALL, Identity
 from kvstore.hf import compat
 from kvstore.hf.model import settings, structure
@@ -18,7 +19,6 @@ from kvstore.hf.model.rotary import rotary_length
 
 ACTIVATED = "alora_offsets"
 _ROW_WORDS = 1021  # a prime, so that no pattern of a weight's own rows or columns cancels in the sums
-_CACHED_ROWS = 512  # at a time, so that a CPU takes the second sum from its cache: three times as fast
 _WATCHED_BYTES = 64  # of a tensor on the host. PEFT merges and fused optimizers write without counting it.
 
 
@@ -38,10 +38,11 @@ def _summary(name: str, weight: Any) -> str:
         rows = (
             (data[:whole].clone() if data.storage_offset() % 4 else data[:whole]).view(torch.int32).view(-1, _ROW_WORDS)
         )
-        parts = rows.split(_CACHED_ROWS if rows.is_cpu else 2**30)
-        columns, lines = zip(*([part.sum(dim, dtype=torch.int32) for dim in (0, 1)] for part in parts), strict=True)
-        sums = torch.cat([sum(columns[1:], columns[0]), *lines])
-        digest.update(torch.cat([sums.view(torch.uint8), data[whole:]]).cpu().numpy().tobytes())
+        if rows.is_cpu and whole:  # in one pass, where torch's two take three times as long
+            digest.update(_C.word_sums(rows.numpy(), torch.get_num_threads()) + data[whole:].numpy().tobytes())
+        else:
+            sums = [rows.sum(dim, dtype=torch.int32).view(torch.uint8) for dim in (0, 1)]
+            digest.update(torch.cat([*sums, data[whole:]]).cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -114,13 +115,17 @@ class Watcher:
         """Unless `whole`, only weights that look new are read."""
         seen, before, self.hooks_made = self._glance(), self._latest.weights, compat.hooks_made()
         if whole or seen is None or seen != self._seen:
-            is_alike, self._seen = seen == self._seen, None
-            self._read(model, rope_limit, whole)
-            self.changes, self._seen = self.changes + (not is_alike), self._glance()
+            is_alike, self._seen = seen is not None and seen == self._seen, None
+            modules = compat.named_modules(model)
+            self.hook = self.hook if is_alike else structure.foreign_code(modules)
+            earlier = self._description if is_alike else {}
+            self._description = structure.describe(modules, partial(_summary, ""), earlier)
+            self._read(model, modules, rope_limit, whole)
+            self.changes, self._seen = self.changes + (not is_alike), seen if is_alike else self._glance()
             self.doubted = (self.doubted | {before} if is_alike else self.doubted) - {self._latest.weights}
 
-    def _read(self, model: Any, rope_limit: int | None, whole: bool) -> None:
-        modules, known = compat.named_modules(model), {}
+    def _read(self, model: Any, modules: list[tuple[str, Any]], rope_limit: int | None, whole: bool) -> None:
+        known = {}
         weights = {
             path + name: weight
             for path, module in modules
@@ -134,10 +139,6 @@ class Watcher:
             _digest([own for name, (_, own) in known.items() if name.endswith("inv_freq") == of])
             for of in (False, True)
         ]
-        self.hook, self._description = (
-            structure.foreign_code(modules),
-            structure.describe(modules, partial(_summary, "")),
-        )
         described = _digest([repr((self._description, self.hook, settings.fingerprint(model.config)))])
         self._known, self._latest = known, Identity(str(model.dtype), "", digests[0], digests[1], 0, described)
         self._modules = [weakref.ref(module) for _, module in modules]

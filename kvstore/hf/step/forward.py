@@ -50,6 +50,7 @@ class Generation:
     identity: Identity | None = None  # at the start
     key: str | None = None  # under which that is to go to the prefix cache
     identified: bool = False  # the model has been looked at
+    settled: int = 0  # slots whose identity has been checked since they were read
     repeated: int = 0  # leading inputs of the next pass that are already stored
 
 
@@ -164,7 +165,8 @@ def _own_the_keys(
     length = _length_after(patch, runner, inputs, prefix)
     if call and call.identified and not call.calls_back and patch.runtime.watcher.hooks_made == compat.hooks_made():
         return patch.identity(length, looks=False)
-    now, changed = patch.identity(length), None if runner.check_serves(patch) else "dtype or device"
+    looks = not call or call.identified or call.identity is None or call.calls_back  # or `generate` has just done so
+    now, changed = patch.identity(length, looks=looks), None if runner.check_serves(patch) else "dtype or device"
     if call:
         was_identified, call.identified = call.identified, True
         if was_identified:
