@@ -126,9 +126,8 @@ def describe(modules: list[tuple[str, Any]], summary: Callable[[Any], str], earl
         ]
         path, kind = path.replace(".base_layer.", "."), type(module)
         description[path, ""] = f"{kind.__module__}.{kind.__qualname__}{shared or ''}"
-        is_scaled = any(
-            own in str(vars(module).get("rope_type")) for own in ("dynamic", "longrope")
-        )  # so `Identity` has no frequencies
+        scaling = str(vars(module).get("rope_type"))
+        is_scaled = "dynamic" in scaling or "longrope" in scaling  # so `Identity` has no frequencies
         attributes = vars(module) | compat.unsaved_buffers(module)
         for name in sorted(attributes.keys() - _OF_ANY_MODULE):
             value, is_private = attributes[name], name.startswith("_") and _is_known(kind.__module__)
