@@ -41,7 +41,7 @@ def comparison_table(scores: dict[Setting, Scores]) -> str:
         speed += f", {ratio:.2f} times" if is_faster(own, exact) or is_faster(exact, own) else ""
         figures = f"{own.kl:9.4f}{own.answer_kl:13.4f}{own.facts_found:7}{own.used_bytes / 1e6:10.1f}"
         lines.append(
-            f"{setting.flags:{width}}{figures}  {speed:34}{'' if loses_nothing(own, exact) else 'loses'}".rstrip()
+            f"{setting.flags:{width}}{figures}  {speed:34}  {'' if loses_nothing(own, exact) else 'loses'}".rstrip()
         )
     lines.append(f"\nThere are {len(exact.found)} questions. A speed has its quartiles, and a ratio only beyond them.")
     for name, setting in advise(scores).items():
