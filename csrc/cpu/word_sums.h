@@ -12,16 +12,29 @@ namespace kvstore::cpu {
 /// Adds `kRows` rows to `columns`, and sets their own sums. Several at a time are as many streams from memory.
 template <int kRows>
 void add_rows(const uint32_t* __restrict words, int64_t width, uint32_t* __restrict columns, uint32_t* rows) {
-  uint32_t own[kRows] = {};
-  for (int64_t column = 0; column < width; ++column) {
-    uint32_t sum = columns[column];
-    for (int row = 0; row < kRows; ++row) {
-      own[row] += words[row * width + column];
-      sum += words[row * width + column];
+  constexpr int64_t kLineWords = 16;
+  using Quad = uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
+  Quad own[kRows] = {};
+  int64_t column = 0;
+  for (; column + kLineWords <= width; column += kLineWords) {
+    for (int row = 0; row < kRows; ++row) __builtin_prefetch(words + (row + kRows) * width + column);
+    for (int64_t at = column; at < column + kLineWords; at += 4) {
+      Quad sum = *reinterpret_cast<const Quad*>(columns + at);
+      for (int row = 0; row < kRows; ++row) {
+        const Quad quad = *reinterpret_cast<const Quad*>(words + row * width + at);
+        own[row] += quad;
+        sum += quad;
+      }
+      *reinterpret_cast<Quad*>(columns + at) = sum;
     }
-    columns[column] = sum;
   }
-  std::copy_n(own, kRows, rows);
+  for (int row = 0; row < kRows; ++row) {
+    rows[row] = own[row][0] + own[row][1] + own[row][2] + own[row][3];
+    for (int64_t at = column; at < width; ++at) {
+      rows[row] += words[row * width + at];
+      columns[at] += words[row * width + at];
+    }
+  }
 }
 
 /// Returns the `width` sums of the columns, and then the `height` sums of the rows, all modulo 2^32.

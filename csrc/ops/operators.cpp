@@ -255,7 +255,8 @@ void linear(Call& call, const Kernels& kernels) {
   }
   LinearParams params;
   params.x = read_view<const uint16_t>(call, "x", Dtype::kBf16, {{"tokens"}, {"inputs"}});
-  const auto [tokens, inputs] = params.x.size;
+  const int64_t tokens = params.x.size[0];
+  const int64_t inputs = params.x.size[1];
   params.weight = read_view<const uint16_t>(call, "weight", Dtype::kBf16, {{"outputs"}, {"inputs", inputs}});
   const int64_t outputs = params.weight.size[0];
   params.bias = read_view<const uint16_t>(call, "bias", Dtype::kBf16, {{"outputs", outputs}});

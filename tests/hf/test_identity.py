@@ -345,3 +345,10 @@ def test_prefill_refuses_virtual_tokens():
     model = peft.get_peft_model(patched("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
     with pytest.raises(kvstore.UnsupportedModelError, match="virtual tokens"):
         PagedCache(model).prefill(model, TEXT)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 300])
+def test_the_cpu_sums_a_weights_words_as_any_other_device_does(rows):
+    words = torch.randint(-(2**31), 2**31, (rows, 1021), dtype=torch.int32)
+    expected = torch.cat([words.sum(dim, dtype=torch.int32) for dim in (0, 1)])
+    assert kvstore._C.word_sums(words.numpy(), 2) == expected.numpy().tobytes()
