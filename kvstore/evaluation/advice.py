@@ -6,7 +6,7 @@ from kvstore.evaluation.scores import Scores
 from kvstore.retrieval.settings import Sparse
 
 EXACT = "exact"
-# In nats a token. A 16-bit model's own rounding moves its logits by about a third of these.
+# In nats a token. On granite-4.0-350m `q8_0` stays below both, and `rot4`, which loses facts, does not.
 MOST_KL, MOST_ANSWER_KL = 0.003, 0.01
 _FACTS_FOR_ONE_FLIP = 40  # facts that the model barely finds go either way
 _BUDGET_SHARES = (4, 16)
