@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     text = language_reference() if arguments.text is None else read_prompt(arguments.text, arguments.encoding)
     if not text.strip():
         raise ValueError(f"{arguments.text} is empty")
-    questions = [] if arguments.questions is None else read_questions(arguments.questions, arguments.encoding)
+    questions = [] if arguments.questions is None else read_questions(arguments.questions)
 
     from .report import report  # transformers takes seconds to import
 

@@ -13,12 +13,13 @@ _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _CONTAINERS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip or Office file", b"\x1f\x8b": "gzipped", b"{\\rtf": "RTF"}
 
 
-def read_prompt(path: str, encoding: str | None = None) -> str:
+def read_prompt(path: str, encoding: str | None = None, *, has_encoding_flag: bool = True) -> str:
     """Return the text of `path` (`-` is standard input) with Unix line ends, or raise naming what is wrong with it."""
     data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     for magic, kind in _CONTAINERS.items():
         if data.startswith(magic):
             raise ValueError(f"{path} is {kind}, not plain text: save or extract its text first")
+    remedy = "save it as UTF-8" + ", or name its encoding, as in --encoding cp1252" * has_encoding_flag
     if not encoding:
         offered = _UTF + _UNMARKED if 0 in data.rstrip(b"\0") else _UTF
         # Code and tables look like a mess to the library. A wrong reading is rather known by its longer UTF-8.
@@ -32,13 +33,10 @@ def read_prompt(path: str, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = io.StringIO(data[: error.start].decode(encoding, "replace"), newline=None).read().count("\n") + 1
         raise ValueError(
-            f"{path} is not {encoding} text (byte 0x{data[error.start]:02x} on line {line}): save it as UTF-8, or"
-            " name its encoding, as in --encoding cp1252"
+            f"{path} is not {encoding} text (byte 0x{data[error.start]:02x} on line {line}): {remedy}"
         ) from error
     # A DOS end-of-file mark and NUL padding are left by old tools, and are no part of the text.
     text = io.StringIO(text.lstrip("\ufeff").rstrip("\x1a\0"), newline=None).read()
     if "\0" in text:
-        raise ValueError(
-            f"{path} holds NUL characters, so it is not {encoding} text: name its encoding with --encoding"
-        )
+        raise ValueError(f"{path} holds NUL characters, so it is not {encoding} text: {remedy}")
     return text

@@ -241,11 +241,37 @@ def test_the_users_own_question_is_found_if_generate_gives_its_answer(evaluate, 
 def test_a_questions_file_as_people_save_it(tmp_path, encoding):
     lines = ['{"question": "Où\u2028?", "answer": 1.50, "id": 3}', "", ' {"answer": "b ", "question": "a"} ', ""]
     (path := tmp_path / "questions.jsonl").write_text("\r\n".join(lines), encoding, newline="")
-    assert read_questions(str(path), None) == [("Où\u2028?", "1.50"), ("a", "b")]
-    for wrong, message in (('{"question": "a"}', 'under "answer"'), ("[", "not one whole"), ("[1]", "an object")):
+    assert read_questions(str(path)) == [("Où\u2028?", "1.50"), ("a", "b")]
+    for wrong, message in (('{"question": "a"}', 'under "answer"'), ("[", "not valid JSON"), ("[1]", "an object")):
         path.write_text("\n".join([*lines[:3], wrong]), encoding)
-        with pytest.raises(ValueError, match=f"line 4: .*{message}"):
-            read_questions(str(path), None)
+        with pytest.raises(ValueError, match=f"line 4[:,] .*{message}"):
+            read_questions(str(path))
+
+
+def test_questions_may_be_an_array_or_span_lines(tmp_path):
+    entries, path = [{"question": "a", "answer": "b"}, {"question": "c", "answer": 4}], tmp_path / "questions.json"
+    for text in (json.dumps(entries, indent=2), "\n".join(json.dumps(entry, indent=2) for entry in entries)):
+        path.write_text(text)
+        assert read_questions(str(path)) == [("a", "b"), ("c", "4")]
+    for text, message in (
+        (json.dumps([*entries, {"question": "e"}]), 'line 1, item 3: .* under "answer"'),
+        (json.dumps(entries, indent=2).replace("4", "4,"), "not valid JSON .* at line [89]"),
+        ("\n" + "[" * 100_000, "line 2: this is nested too deeply"),
+    ):
+        path.write_text(text)
+        with pytest.raises(ValueError, match=message):
+            read_questions(str(path))
+
+
+def test_the_encoding_of_the_text_is_not_that_of_the_questions(evaluate, monkeypatch, tmp_path):
+    (text := tmp_path / "text.txt").write_text(f"Zoë. {TEXT}", "cp1252")
+    (questions := tmp_path / "questions.jsonl").write_text(line := '{"question": "Who?", "answer": "Zoë"}', "utf-8")
+    given, arguments = [], ("--text", text, "--encoding", "cp1252", "--questions", questions)
+    monkeypatch.setattr("kvstore.cli.report.report", lambda _, text, pairs, *__: given.extend([text[:3], pairs]))
+    evaluate(*arguments)
+    assert given == ["Zoë", [("Who?", "Zoë")]]
+    questions.write_text(line, "cp1252")
+    assert evaluate(*arguments, status=1)[1].endswith("on line 1): save it as UTF-8\n")
 
 
 def test_weights_are_quantized_and_steps_compiled_on_request(evaluate, monkeypatch):
