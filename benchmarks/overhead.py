@@ -31,6 +31,14 @@ def _short_step(shape: Shape) -> Case:
     return Case([partial(run, layer) for layer in range(layers)])
 
 
+def _short_drop_in(shape: Shape) -> Case:
+    caches = torch.randn(32, 2, 1, shape.length, shape.kv_heads, shape.head_dim, dtype=torch.bfloat16)
+    q = torch.randn(1, 1, shape.heads, shape.head_dim, dtype=torch.bfloat16)
+    k, lengths = q[:, :, : shape.kv_heads], torch.tensor([shape.length - 1], dtype=torch.int32)
+    run = partial(kvstore.flash_attn_with_kvcache, k=k, v=k, cache_seqlens=lengths, causal=True)
+    return Case([partial(run, q, *layer) for layer in caches])
+
+
 def _python_lines(call: Callable[[], object]) -> int:
     lines = 0
 
@@ -61,8 +69,11 @@ def overhead(suite: Suite) -> None:
     # With one small head, the arithmetic is next to nothing and the time is all overhead.
     shapes = {"1 head of 64": Shape(128, heads=1, kv_heads=1, head_dim=64), "32 heads on 8 of 128": Shape(128)}
     cases = {f"kvstore update + attend, 128 tokens, {name}": partial(_short_step, x) for name, x in shapes.items()}
-    layer_ms, _ = suite.time(cases, rounds=101, cold=False).values()
-    suite.judge("microseconds of overhead a layer", 1e3 * layer_ms, "<", 40)
+    cases |= {f"kvstore drop-in, 128 tokens, {name}": partial(_short_drop_in, x) for name, x in shapes.items()}
+    ms = list(suite.time(cases, rounds=101, cold=False).values())
+    suite.judge("microseconds of overhead a layer", 1e3 * ms[0], "<", 40)
+    for name, own, drop_in in zip(shapes, ms[:2], ms[2:], strict=True):
+        suite.at_most(f"{name}: the drop-in's time over KVCache's", drop_in / own, 1.2)
 
     calls = {length: _bookkeeping(length) for length in (1024, 2**20)}
     for name in ("extend", "fork"):

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from .flash import checks
 from .flash.calls import Keys, Packed, Rotary, Scoring, Window, attend, by_head
+from .flash.repeats import attend_as_before
 from .native.backends import vet
 from .native.formats import FLOAT_DTYPES
 from .native.merge import merge_states
@@ -159,6 +160,14 @@ def flash_attn_with_kvcache(
 
     With `return_softmax_lse` it returns the output, the LSE, and two empty tensors in place of the splits' results.
     """
+    if (
+        qv is rotary_cos is rotary_sin is rotary_seqlens is q_descale is k_descale is v_descale is None
+        and cache_batch_idx is cache_leftpad is cu_seqlens_q is cu_seqlens_k_new is None
+        and not (attention_chunk or return_softmax_lse)
+    ):
+        scoring = softmax_scale, causal, window_size, softcap
+        if (out := attend_as_before(q, k_cache, v_cache, k, v, cache_seqlens, page_table, scoring)) is not None:
+            return out
     _refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     packed, new = _queries(q, cu_seqlens_q), None
     checks.caches(q, k_cache, v_cache, "k_cache", "v_cache", blocks=None, slots=None)

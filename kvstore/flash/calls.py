@@ -6,7 +6,7 @@ Every cache is handed to the operators as a pool, without a copy: one without pa
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -139,12 +139,13 @@ class Scoring:
     attention_chunk: int = 0
     qv: Tensor | None = None  # packed as the queries are
 
-    def reach(self) -> tuple[int, int]:
-        """The operator's `window`, which counts the query and is 0 for none, and its `lookahead`."""
+    def options(self) -> dict[str, Any]:
+        """The operator's scalar arguments. Its `window` counts the query, and is 0 for none."""
         if len(self.window_size) != 2:
             raise checks.ArgumentError(f"window_size is {self.window_size}, but must be (left, right)")
         left, right = (max(-1, min(int(side), LONGEST_SEQUENCE - 1)) for side in self.window_size)
-        return left + 1, right
+        modifiers = {"scale": self.softmax_scale, "softcap": self.softcap}
+        return {"causal": bool(self.causal), "window": left + 1, "lookahead": right, **modifiers}
 
 
 class Rotary(NamedTuple):
@@ -159,7 +160,7 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Append the `new` keys and values, if any, and return the packed output and LSE."""
     vet(q.tokens)
-    (window, lookahead), chunk = scores.reach(), scores.attention_chunk
+    options, chunk = scores.options(), scores.attention_chunk
     slopes = checks.modifiers(q.tokens, q.batch, scores.softmax_scale, scores.softcap, scores.alibi_slopes)
     if chunk < 0 or (chunk and not scores.causal):
         raise checks.ArgumentError(f"attention_chunk is {chunk}, but must be 0, or positive with causal=True")
@@ -172,7 +173,7 @@ def attend(
         tables = checks.rotary_tables(queries, rotary.cos, rotary.sin)
         first = keys.lengths if rotary.first_slots is None else rotary.first_slots
         # Queries that are neither causal nor windowed all stand at the first new slot.
-        stride = 1 if scores.causal else min(1, window + lookahead + 1)
+        stride = 1 if scores.causal else min(1, options["window"] + options["lookahead"] + 1)
         last = first + torch.maximum(new[0].starts.diff() - 1, (q.starts.diff() - 1) * stride).clamp(min=0)
         lengths = checks.bounded("the last slot that rotary_cos must cover", last, len(tables[0]) - 1, lengths)
         if rotary.first_slots is not None:
@@ -191,13 +192,9 @@ def attend(
         return call(
             torch.ops.kvstore.attend.default,
             *(queries, keys.k, keys.v, keys.table, keys.lengths, q.starts),
-            causal=bool(scores.causal),
-            window=window,
-            lookahead=lookahead,
+            **options,
             first_keys=keys.first,
             query_first_keys=_chunk_starts(q, keys, chunk) if chunk else None,
-            scale=scores.softmax_scale,
-            softcap=scores.softcap,
             alibi_slopes=slopes,
         )
     except ValueError as error:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from . import checks
 from .calls import Keys, Packed, Rotary, Scoring, Window, attend, by_head
+from .repeats import attend_as_before
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
 
@@ -47,6 +48,10 @@ def flash_attn_with_kvcache(
     Returns:
         The output `[batch, queries, heads, dim]`, and with `return_softmax_lse` the LSE `[batch, heads, queries]`.
     """
+    if rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is alibi_slopes is None and not return_softmax_lse:
+        scoring = softmax_scale, causal, window_size, softcap
+        if (out := attend_as_before(q, k_cache, v_cache, k, v, cache_seqlens, block_table, scoring)) is not None:
+            return out
     batch, queries, _, _ = checks.floats("q", q, q, batch=None, queries=None, heads=None, dim=None)
     checks.caches(q, k_cache, v_cache, "k_cache", "v_cache", blocks=None, slots=None)
     if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):

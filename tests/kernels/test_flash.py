@@ -138,6 +138,10 @@ WRONG_ARGUMENTS = [
     (r"\bv\b", lambda: {"v": torch.ones(2, 3, 3, 31)}),
     ("v_cache", lambda: {"v_cache": torch.ones(2, 50, 3, 32)}),
     (r"\bq\b", lambda: {"q": torch.ones(2, 3, 4, 32)}),
+    (r"\bq\b", lambda: {"q": torch.ones(2, 3, 6, 32, dtype=torch.float64)}),
+    ("v_cache", lambda: {"v_cache": torch.ones(2, 100, 3, 32, dtype=torch.float64)}),
+    ("cache_seqlens", lambda: {"cache_seqlens": ints(5)}),
+    ("cache_seqlens", lambda: {"cache_seqlens": ints(5, 5).short()}),
     ("alibi_slopes", lambda: {"alibi_slopes": torch.ones(5)}),
     ("softcap", lambda: {"softcap": -1.0}),
     ("softmax_scale", lambda: {"softmax_scale": 1e300}),
@@ -154,7 +158,8 @@ WRONG_ARGUMENTS = [
 
 @pytest.mark.parametrize(("message", "make"), WRONG_ARGUMENTS, ids=[message for message, _ in WRONG_ARGUMENTS])
 def test_a_wrong_argument_is_named_and_leaves_both_caches_unchanged(default_backend, message, make):
-    call = small_call() | make()
+    flash_attn_with_kvcache(**(call := small_call()))  # so that these shapes have come before
+    call |= make()
     before = call["k_cache"].clone(), call["v_cache"].clone()
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         flash_attn_with_kvcache(**call)

@@ -138,6 +138,36 @@ def test_pages_with_rows_and_left_padding(default_backend, rows, padding, compil
         assert_same(k_cache, before)
 
 
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("layout", ["plain", "paged"])
+@pytest.mark.parametrize("append", ["none", "plain"])
+def test_a_call_of_known_shapes_skips_the_checks_and_gives_the_same_bits(monkeypatch, version, layout, append):
+    def function(block_table=None, **call):
+        if version == 2:
+            return kvstore.flash_attn_with_kvcache(**call, block_table=block_table)
+        return flash_attn_3.flash_attn_with_kvcache(**call, page_table=block_table)
+
+    call = small_call(layout, append)
+    for scoring in [*OPTIONS, {"causal": False}, {"softmax_scale": 0.0}]:
+        function(**call | scoring)
+        call |= {name: torch.randn_like(call[name]) for name in "qkv" if name in call}
+        call["cache_seqlens"] = torch.randint(3, 97, (2,), dtype=torch.int32)
+        caches = {name: call[name].clone() for name in ("k_cache", "v_cache")}
+        expected = function(**call | scoring | caches, return_softmax_lse=True)[0]
+        with monkeypatch.context() as context:
+            context.delattr("kvstore.flash.checks.caches")
+            assert_same((function(**call | scoring), call["k_cache"], call["v_cache"]), (expected, *caches.values()))
+
+
+def test_a_window_in_a_tensor_may_change_between_calls():
+    call, window = small_call(append="none") | {"cache_seqlens": ints(90, 50)}, torch.tensor([4, 0])
+    for given in (window, tuple(window)):
+        for left in (4, 20):
+            window[0] = left
+            found = kvstore.flash_attn_with_kvcache(**call, window_size=given)
+            assert_same(found, kvstore.flash_attn_with_kvcache(**call, window_size=(left, 0)))
+
+
 def as_version_2(block_table=None, return_softmax_lse=True, **call):
     out, lse, *_ = flash_attn_3.flash_attn_with_kvcache(**call, page_table=block_table, return_softmax_lse=True)
     return out, lse.where(lse.isfinite(), -lse)
