@@ -6,7 +6,7 @@ from typing import Any
 import kvstore
 from kvstore.bench.timing import Case
 from kvstore.bench.workload import Filled, Shape, Stored, joined
-from kvstore.blocks.copies import FIRST_TOKENS
+from kvstore.blocks.geometry import FIRST_TOKENS
 from kvstore.native.formats import KVDtype
 from tests.support import reference
 from tests.support.accuracy import assert_attention, relative_rms

@@ -16,6 +16,7 @@ from benchmarks.suite import Suite
 from kvstore.bench.machine import MIB
 from kvstore.bench.timing import Timing
 from kvstore.bench.workload import Shape
+from kvstore.blocks.disk import FileMemory
 
 SHAPE = Shape(2**20)
 
@@ -28,13 +29,12 @@ class Run(NamedTuple):
     cold_read_bytes: float  # by a step
 
 
-def _read_bytes() -> int:
+def read_bytes() -> int:
     return int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["read_bytes"])
 
 
-def _drop_pages(cache: kvstore.KVCache) -> None:
-    """Evict this cache's file from memory, and nothing else."""
-    file = cache.pool._file
+def drop_pages(file: FileMemory) -> None:
+    """Evict this file from memory, and nothing else."""
     file._map.madvise(mmap.MADV_DONTNEED)
     os.fsync(file._descriptor)
     os.posix_fadvise(file._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -64,13 +64,13 @@ def _decode(directory: str | None, rounds: int, threads: int) -> Run:
         return elapsed * 1e3
 
     times = {"warm": [step_ms() for _ in range(rounds)], "cold": []}
-    read_before = _read_bytes()
+    read_before = read_bytes()
     for _ in range(rounds):
         if directory is not None:
-            _drop_pages(cache)
+            drop_pages(cache.pool._file)
         times["cold"].append(step_ms())
     anonymous = status_bytes("RssAnon") - before
-    return Run(outputs, times, cache.stats().used_bytes, anonymous, (_read_bytes() - read_before) / rounds)
+    return Run(outputs, times, cache.stats().used_bytes, anonymous, (read_bytes() - read_before) / rounds)
 
 
 def disk(suite: Suite) -> None:

@@ -10,23 +10,21 @@ import torch
 from typing_extensions import Unpack
 
 from .blocks.copies import CopiedSequences, sequences_on
-from .blocks.device import DevicePool
-from .blocks.disk import DiskPool
 from .blocks.geometry import Geometry, dtype_of
-from .blocks.host import HOST
-from .blocks.pool import Pool, Storage
+from .blocks.pool import Storage
 from .blocks.sequences import Growth
 from .blocks.step import Freshness, Span, Step, StepShape, state_of
-from .errors import checked_int, checked_range, checked_start
+from .errors import checked_bool, checked_int, checked_range, checked_start
 from .files.container import FilePath
 from .files.sequence import export_sequence, import_sequence, read_sequence_file, write_sequence_file
 from .gpu import mixed, pinned, prompts
 from .native import backends
 from .native.formats import KVDtype
 from .options import AttendOptions, as_float32, moved, operator_arguments
+from .placement import make_pool
 from .retrieval import importance
 from .retrieval.selection import Queries, Retrieval, recall_of
-from .retrieval.settings import Sparse, selector_of
+from .retrieval.settings import Sparse, selector_of, share_of
 from .retrieval.state import Importance
 
 
@@ -38,13 +36,14 @@ class CacheStats:
     used_bytes: int  # with the exact copies
     sequences: int
     tokens: int  # the sum of the sequences' lengths
+    original_bytes: int = 0  # under `refine`, wherever they lie. The other fields leave them out.
 
 
 class KVCache:
     """A paged KV cache for layers of one shape, retention and device. One thread uses it at a time.
 
     With `offload` and a GPU, `device`, the steps and the storage are the host's, and each call's tensors cross over.
-    With `sparse` too, `offload="cpu"` leaves them the GPU's.
+    With `sparse` or `refine` too, `offload="cpu"` leaves them the GPU's.
     """
 
     def __init__(
@@ -64,34 +63,28 @@ class KVCache:
         sparse: Sparse | None = None,
         offload: str | os.PathLike[str] | None = None,
         exact_tokens: int = 0,
+        refine: bool | float = False,
     ) -> None:
         shape = Geometry.checked(num_layers, num_kv_heads, head_dim, v_head_dim, v_from_k, kv_dtype, block_size)
-        shape = shape.with_exact_tokens(exact_tokens)
+        shape = shape.with_exact_tokens(exact_tokens).with_refine(refine)
         if sparse is not None and not isinstance(sparse, Sparse):
             raise TypeError(f"sparse is {sparse!r}, but must be None or a kvstore.Sparse")
-        is_pinned = pinned.pins(offload, sparse, device)
-        if sparse and is_pinned:
-            shape = pinned.with_local_tokens(shape, sparse)
-        self.geometry = replace(shape, selector=selector_of(sparse), anchors=sparse.anchors) if sparse else shape
-        self.num_layers, self.num_kv_heads, self.block_size = shape.num_layers, shape.num_kv_heads, shape.block_size
-        self.head_dim, self.v_head_dim, self.v_from_k = shape.head_dim, shape.v_head_dim, shape.v_from_k
-        self.formats, self.sparse, self.exact_tokens = shape.formats, sparse, shape.exact_tokens
+        if shape.refine:
+            require_no_budget(sparse)
         self.max_tokens = None if max_tokens is None else checked_int("max_tokens", max_tokens, 1, 2**35)
         self.window = None if window is None else checked_int("window", window, 1)
         self.sink_tokens = checked_int("sink_tokens", sink_tokens, 0)
-        self.device = backends.kernel_device(device) if offload is None or is_pinned else HOST
+        max_blocks = self.max_tokens and -(-self.max_tokens // shape.block_size)
+        shape = replace(shape, selector=selector_of(sparse), anchors=sparse.anchors) if sparse else shape
+        self.pool = make_pool(shape, device, offload, sparse, max_blocks)
+        self.geometry = shape = self.pool.geometry
+        self.num_layers, self.num_kv_heads, self.block_size = shape.num_layers, shape.num_kv_heads, shape.block_size
+        self.head_dim, self.v_head_dim, self.v_from_k = shape.head_dim, shape.v_head_dim, shape.v_from_k
+        self.formats, self.sparse = shape.formats, sparse
+        self.exact_tokens, self.refine = shape.exact_tokens, shape.refine
+        self.device = self.pool.device
         self._caller_device = self.device if offload is None else backends.torch_device(device)
-        self._moves_inputs = is_pinned or self._caller_device != self.device
-
-        max_blocks = self.max_tokens and -(-self.max_tokens // self.block_size)
-        if sparse and is_pinned:
-            self.pool: Pool = pinned.PinnedPool(self.geometry, self.device, sparse.dense_layers)
-        elif self.device.type != "cpu":
-            self.pool = DevicePool(self.geometry, self.device)
-        else:
-            self.pool = (
-                Pool(self.geometry) if offload in (None, "cpu") else DiskPool(self.geometry, offload, max_blocks)
-            )
+        self._moves_inputs = offload is not None and self._caller_device.type != "cpu"
         self.pool.reserve(max_blocks or 0, exactly=True)
         self.sequences = sequences_on(self.pool, max_blocks, self.window, self.sink_tokens)
         self.retrieval = Retrieval(sparse, self.pool, self._caller_device.type != "cpu") if sparse else None
@@ -122,19 +115,20 @@ class KVCache:
         return CacheStats(
             used_blocks=used,
             free_blocks=None if sequences.max_blocks is None else sequences.max_blocks - used,
-            block_bytes=self.pool.block_bytes,
+            block_bytes=self.pool.own_block_bytes,
             used_bytes=sequences.used_bytes,
             sequences=len(sequences.live),
             tokens=sum(sequence.length for sequence in sequences.live.values()),
+            original_bytes=sequences.original_bytes,
         )
 
     def storage(self, layer: int, *, exact: bool = False) -> Storage:
-        """Return the tensors that the operators take, or those of the `exact` copies.
+        """Return the tensors that the operators take, or those of the `exact` copies or the originals.
 
         Ask again after `extend`, as a pool without a cap grows.
         """
         if (pool := self.pool.copies if exact else self.pool) is None:
-            raise ValueError("exact=True needs a quantized cache that was made with exact_tokens")
+            raise ValueError("exact=True needs a quantized cache that was made with exact_tokens or refine")
         if exact:  # the caller may write them
             self.pool.fit_copies(self.pool.copy_dtype)
         if not pool.storage:
@@ -245,15 +239,24 @@ class KVCache:
             sequence.retrieval.note_overwrite(layer, start)
 
     def get(
-        self, layer: int, seq: int, start: int = 0, stop: int | None = None, dtype: torch.dtype = torch.float32
+        self,
+        layer: int,
+        seq: int,
+        start: int = 0,
+        stop: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        *,
+        originals: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the stored keys and values from `start` to `stop`, each [tokens, kv_heads, head size]."""
+        if (pool := self.pool.originals if checked_bool("originals", originals) else self.pool) is None:
+            raise ValueError("originals=True needs a cache that was made with refine")
         layer, sequence = self.geometry.checked_layer(layer), self.sequences.find(seq)
         start, stop = checked_range(start, stop, sequence.length)
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"dtype is {dtype!r}, but must be a torch float type")
         self.sequences.require_kept(sequence, start, stop)
-        return self._outward(tuple(x.to(dtype) for x in self.pool.read(layer, self.view([seq], [0]), start, stop)))
+        return self._outward(tuple(x.to(dtype) for x in pool.read(layer, self.view([seq], [0]), start, stop)))
 
     def _checked_queries(
         self, layer: int, step: Step, q: torch.Tensor, options: Mapping[str, Any]
@@ -414,9 +417,19 @@ def sparsity_of(cache: KVCache, options: Mapping[str, Any]) -> Sparse | None:
     sparse = retrieval_of(cache, "sparse").settings(override)
     if sparse is None or options.get("visible") is not None:
         return None
+    if cache.refine:
+        require_no_budget(sparse)
     if options.get("rope") is not None:
         raise ValueError("rope cannot be combined with retrieval, which would score unrotated keys; pass sparse=False")
     return sparse
+
+
+def require_no_budget(sparse: Sparse | None) -> None:
+    if sparse is not None and share_of(sparse) < 1:
+        raise ValueError(
+            f"refine reads every key, so it cannot be combined with a sparse budget of {sparse.budget}. Use sparse "
+            "with a float kv_dtype or 'q8_0', or else refine with Sparse(1.0, prefill_mass=...)"
+        )
 
 
 def cache_beside(cache: KVCache, max_tokens: int | None) -> KVCache:

@@ -7,9 +7,11 @@
 namespace kvstore {
 
 /// Float copies of each sequence's first and latest tokens. The table lists the first block, then the latest ones.
+/// *Originals* are copies of all its tokens, in blocks with the ids of the main pools' own.
 struct Copies {
   Paging paging;
   Pool k_pool, v_pool;
+  bool are_originals = false;
 };
 
 struct UpdateParams {
@@ -89,6 +91,8 @@ struct AttendParams : QueryParams {
   Ints<1> use_visible;        // [batch], optional: sequences with 0 ignore `visible`
   bool own_lists = false;     // `select` has just made `visible` for this call, and has checked their blocks
   PrefillRule prefill;
+  float refine = 0.0f;           // the share of the mass from which a key is read from its original; 0: none is
+  bool fetch_originals = false;  // they lie in a file, which is asked for all heavy keys at once
   bool precise = false;
   Rows out;            // [tokens, heads, v_head_dim], contiguous
   View<float, 2> lse;  // [tokens, heads], contiguous
@@ -102,7 +106,22 @@ struct AttendParams : QueryParams {
     other.k_pool = copies.k_pool;
     other.v_pool = copies.v_pool;
     other.scoring.exact.on_copies = true;
+    other.refine = 0.0f;
     return other;
+  }
+
+  /// The same call with the originals for its pools.
+  KVSTORE_INLINE AttendParams on_originals() const {
+    AttendParams other = on_copies();
+    other.scoring.exact = {};
+    other.copies = {};
+    return other;
+  }
+
+  /// Under `refine`: whether all of a sequence's keys are read from their originals, as a prompt's and a list's are.
+  KVSTORE_INLINE bool reads_originals(int64_t seq) const {
+    return reads_list(seq) || paging.new_tokens(seq) == 0 ||
+           scoring.exact.tokens(paging.token_starts(seq)) >= paging.lengths(seq);
   }
 };
 

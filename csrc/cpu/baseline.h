@@ -23,6 +23,7 @@
 #include "core/softmax_state.h"
 #include "cpu/attend/plan.h"
 #include "cpu/buffer.h"
+#include "cpu/pages.h"
 #include "cpu/select/ranking.h"
 #include "cpu/threads.h"
 #include "cpu/warnings.h"

@@ -168,6 +168,7 @@ void check_copies(const AttendParams& params, int64_t seq) {
   const Paging& paging = params.copies.paging;
   const int64_t length = paging.lengths(seq);
   require(bounds(seq, 0) >= 0 && bounds(seq, 1) >= 0, "exact_bounds[", seq, "] cannot be negative");
+  if (params.copies.are_originals) return;
   of_copies([&] {
     check_length(paging, seq);
     check_blocks(paging, seq, {0, lesser<int64_t>(bounds(seq, 0), length)});
@@ -196,7 +197,7 @@ void check_contents(const UpdateParams& params) {
     const int64_t header = keys.begin - keys.begin % kHeaderTokens;
     check_blocks(paging, seq, {chained && header % kRunTokens != 0 ? header - kHeaderTokens : keys.begin, keys.end});
   }
-  if (params.copies.paging.table) of_copies([&] { check_contents(params.of_copies()); });
+  if (params.has_copies() && !params.copies.are_originals) of_copies([&] { check_contents(params.of_copies()); });
 }
 
 void check_contents(const GetParams& params) {

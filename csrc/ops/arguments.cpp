@@ -258,14 +258,21 @@ Ints<2> read_exact_bounds(const Call& call, const Paging& paging) {
   return read_ints(call, "exact_bounds", {{"batch", paging.batch()}, {"bounds", 3}});
 }
 
-Copies read_copies(const Call& call, const Paging& paging, const Pool& keys, const Pool* values) {
+Copies read_copies(const Call& call, Paging& paging, const Pool& keys, const Pool* values) {
   Copies copies{paging, read_copy_pool(call, "exact_k_pool", keys, Side::kKeys), {}};
   copies.v_pool = values != nullptr ? read_copy_pool(call, "exact_v_pool", *values, Side::kValues) : copies.k_pool;
   require(copies.k_pool.blocks == copies.v_pool.blocks && copies.k_pool.block_size == copies.v_pool.block_size,
           "exact_k_pool and exact_v_pool must have as many blocks, of one size");
+  copies.are_originals = call.find<Tensor>("exact_table") == nullptr;
+  if (copies.are_originals) {
+    require(copies.k_pool.block_size == keys.block_size,
+            "without exact_table, exact_k_pool must have the main pools' block size of ", keys.block_size);
+    copies.paging.pool_blocks = paging.pool_blocks = lesser(paging.pool_blocks, copies.k_pool.blocks);
+    return copies;
+  }
   const Ints<2> bounds = read_exact_bounds(call, paging);
   copies.paging.table = read_ints(call, "exact_table", {{"batch", paging.batch()}, {"blocks"}});
-  require(bounds && copies.paging.table, "exact_k_pool needs exact_table and exact_bounds");
+  require(bounds.given, "exact_table needs exact_bounds");
   copies.paging.released = {paging.batch() > 0 ? &bounds(0, 2) : nullptr, {paging.batch()}, {bounds.stride[0]}, true};
   copies.paging.sink_blocks = 1;
   fit_to(copies.k_pool, copies.paging);

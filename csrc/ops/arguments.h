@@ -91,7 +91,8 @@ void require_same_blocks(const Pool& keys, const Pool& values);
 Paging read_paging(const Call& call, const Pool& pool, bool with_tokens);
 Ints<2> read_exact_bounds(const Call& call, const Paging& paging);
 /// Those of the tokens that `paging` finds in `keys` and `values`. A latent cache has no `values`.
-Copies read_copies(const Call& call, const Paging& paging, const Pool& keys, const Pool* values);
+/// Originals hold `paging` to the blocks that they have too.
+Copies read_copies(const Call& call, Paging& paging, const Pool& keys, const Pool* values);
 Summaries read_summaries(const Call& call, const Pool& keys);
 
 /// Reads `q`, the key pool, the step and the options that decide scores.

@@ -98,7 +98,12 @@ AttendParams read_attention(Call& call) {
   if (const Ints<1> exact = read_ints(call, "exact_tokens", {{"tokens", tokens, true}})) {
     params.copies = read_copies(call, params.paging, params.k_pool, params.latent ? nullptr : &params.v_pool);
     params.scoring.exact = {exact, read_exact_bounds(call, params.paging)};
+    require(params.scoring.exact.bounds.given, "exact_tokens needs exact_bounds");
   }
+  params.refine = read_limit(call, "refine", 1);
+  params.fetch_originals = call.get<bool>("fetch_originals");
+  require(params.refine == 0.0f || params.copies.are_originals,
+          "refine needs the originals: exact_k_pool, exact_bounds and exact_tokens, with no exact_table");
   params.precise = call.get<bool>("precise") || params.scoring.rope_cos;
   params.out = rows_of(new_tensor(call, params.q.dtype, {tokens, heads, channels}));
   params.lse = view_of<float, 2>(new_tensor(call, Dtype::kF32, {tokens, heads}));
@@ -343,10 +348,11 @@ std::span<const Operator, kOperatorCount> operators() {
   static const std::string copy_table = "Tensor? exact_table=None, Tensor? exact_bounds=None";
   static const std::string written_copies =
       "Tensor(d!)? exact_k_pool=None, Tensor(e!)? exact_v_pool=None, " + copy_table;
+  static const std::string exact_reads = ", Tensor? exact_tokens=None, float refine=0.0, bool fetch_originals=False";
   static const std::string reading =
       "Tensor? use_visible=None, bool precise=False, Tensor? query_first_keys=None, Tensor? exact_k_pool=None, "
       "Tensor? exact_v_pool=None, " +
-      copy_table + ", Tensor? exact_tokens=None";
+      copy_table + exact_reads;
   static const std::string attention = pools + "Tensor? visible=None, " + reading;
   static const std::string choice =
       "int anchors=4, int keep_sink=64, int keep_local=256, float budget_share=0.0, float top_p=0.0, int preselect=0, ";
@@ -397,7 +403,7 @@ std::span<const Operator, kOperatorCount> operators() {
        "(Tensor q, Tensor k, Tensor? v, Tensor(a!) k_pool, Tensor(b!)? v_pool, " + step +
            "str k_format, str v_format, int v_head_dim, float scale, " + released +
            ", int window=0, Tensor(c!)? summaries=None, str selector='', int anchors=4, " + written_copies +
-           ", Tensor? exact_tokens=None) -> (Tensor, Tensor)",
+           exact_reads + ") -> (Tensor, Tensor)",
        decode},
   }};
   return all;

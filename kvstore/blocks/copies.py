@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from .geometry import FIRST_TOKENS
+from .originals import RefinedSequences
 from .pool import Pool
 from .sequences import ROLLBACK_TOKENS, Growth, Sequences
 from .step import Sequence, Span, StepShape
-
-FIRST_TOKENS = 4  # that every query reads exactly, as they draw much of the attention
 
 
 def _hull(a: range, b: range) -> range:
@@ -160,4 +160,5 @@ class CopiedSequences(Sequences):
 
 
 def sequences_on(pool: Pool, max_blocks: int | None, window: int | None, sink_tokens: int) -> Sequences:
-    return (CopiedSequences if pool.copies else Sequences)(pool, max_blocks, window, sink_tokens)
+    kind = RefinedSequences if pool.originals else CopiedSequences if pool.copies else Sequences
+    return kind(pool, max_blocks, window, sink_tokens)

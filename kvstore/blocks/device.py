@@ -1,6 +1,7 @@
 """A pool on a GPU."""
 
 from array import array
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from ..native.memory import DeviceMemory
 from .geometry import Geometry
 from .pool import FIRST_BLOCKS, Pool, Storage
 from .staging import upload
+from .step import Step
 
 
 class DevicePool(Pool):
@@ -19,12 +21,15 @@ class DevicePool(Pool):
     def __init__(self, geometry: Geometry, device: torch.device, pinned: list[bool] | None = None) -> None:
         self.keeps_pages = self.is_of_copies = False
         self._reserved: list[Storage] = []
-        super().__init__(geometry, DeviceMemory(geometry.region_bytes(), device, pinned), device)
+        super().__init__(geometry, DeviceMemory(geometry.region_bytes(), device, pinned), device, claims_copies=True)
 
-    def in_memory(self, geometry: Geometry) -> Pool:
-        copies = DevicePool(geometry, self.device)
+    def beside(self, geometry: Geometry) -> Pool:
+        copies = self.make_copies(geometry)
         copies.keeps_pages, copies.is_of_copies = self.keeps_pages, True
         return copies
+
+    def make_copies(self, geometry: Geometry) -> "DevicePool":
+        return DevicePool(geometry, self.device)
 
     @torch.inference_mode(False)
     def hold_shape(self) -> None:
@@ -32,6 +37,8 @@ class DevicePool(Pool):
         self.reserve(1)
         self._reserved = [self.typed(layer, False) for layer in self.parts_of(self.memory.reserved())]
         self.storage = self._reserved or self.storage
+        if isinstance(self.originals, DevicePool):
+            self.originals.hold_shape()
 
     @uninterrupted
     def resize(self, wanted: int, needed: int, grows: bool) -> None:
@@ -58,8 +65,19 @@ class DevicePool(Pool):
         if not self.keeps_pages and len(holders) - self.allocator.used >= FIRST_BLOCKS:
             kept = max(-(-len(holders.tobytes().rstrip(b"\0")) // holders.itemsize), 1)
             if len(holders) - kept >= max(FIRST_BLOCKS, kept // 4):
-                self.resize(kept, kept, grows=True)
+                for pool in self.with_originals:
+                    if not (isinstance(pool, DevicePool) and pool.keeps_pages):
+                        pool.resize(kept, kept, grows=True)
                 self.allocator.shorten(kept)
+
+    def attend(
+        self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Prompts go to the originals' own kernels."""
+        is_known = not (step.static or torch.compiler.is_compiling() or "exact_tokens" in arguments)
+        if self.originals and is_known and not (self.wants_grad[layer] or any(span.decode for span in step.spans)):
+            return self.originals.attend(layer, step, q, arguments)
+        return super().attend(layer, step, q, arguments)
 
     def copy_blocks(self, sources: "array[int]", targets: "array[int]") -> None:
         if len(sources) == 1:  # needs no index on the device

@@ -154,15 +154,19 @@ class _Disowned:
     __getattr__ = __getitem__
 
 
+def checked_directory(offload: Any) -> Path:
+    if not isinstance(offload, (str, os.PathLike)):
+        raise TypeError(f"offload is {offload!r}, but must be None, 'cpu' or the path of a directory")
+    if not os.path.isdir(offload):
+        raise ValueError(f"offload is {offload!r}, but must be None, 'cpu' or a directory that exists")
+    return Path(offload).absolute()
+
+
 class DiskPool(Pool):
     prefetches = True
 
     def __init__(self, geometry: Geometry, directory: Any, max_blocks: int | None) -> None:
-        if not isinstance(directory, (str, os.PathLike)):
-            raise TypeError(f"offload is {directory!r}, but must be None, 'cpu' or the path of a directory")
-        if not os.path.isdir(directory):
-            raise ValueError(f"offload is {directory!r}, but must be None, 'cpu' or a directory that exists")
-        self._directory, on_disk = Path(directory).absolute(), len(geometry.layouts)
+        self._directory, on_disk = checked_directory(directory), len(geometry.layouts)
         self._file = FileMemory(geometry.region_bytes(slice(on_disk)), max_blocks, self._directory)
         memory: Memory = self._file
         if geometry.selector:
@@ -178,12 +182,23 @@ class DiskPool(Pool):
             self._scattered = scattered
             self._file.advise(first_layer * len(self.layouts), mmap.MADV_RANDOM if scattered else mmap.MADV_NORMAL)
 
+    def _new_pages(self) -> int:
+        """How many were read from a disk since the last call."""
+        before, self._pages_read = self._pages_read, _pages_read()
+        return self._pages_read - before
+
+    def should_fetch(self, step: Step) -> bool:
+        """Asking for pages that are in memory only costs time, so it goes by whether the last layer's were."""
+        if torch.compiler.is_compiling():
+            return True
+        self.expect_reads(all(span.decode for span in step.spans), 0)
+        return self._new_pages() > 0
+
     def prefetch(self, layer: int, step: Step, keys: torch.Tensor) -> None:
         """If the last layer went to the disk, ask for all pages at once. The kernel would wait for each in turn."""
         if torch.compiler.is_compiling():
             return
-        before, self._pages_read = self._pages_read, _pages_read()
-        if (self._pages_read - before) * COLD_SHARE < keys.numel() or step.released_blocks is not None:
+        if self._new_pages() * COLD_SHARE < keys.numel() or step.released_blocks is not None:
             return
         lists = max(keys.shape[1], self.heads)
         keys = keys.expand(-1, lists, -1)

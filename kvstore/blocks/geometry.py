@@ -3,14 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _C
-from ..errors import checked_bool, checked_int, checked_tensor
+from ..errors import checked_bool, checked_float, checked_int, checked_tensor
 from ..native.formats import FLOAT_DTYPES, LARGEST_HEAD_DIM, KVDtype, RowLayout, parse_kv_dtype
 
 BLOCK_SIZES = (32, 64, 128, 256)
 MOST_EXACT_TOKENS = 2**20  # a static step's table has room for them all
+FIRST_TOKENS = 4  # that every query reads exactly, as they draw much of the attention
+HEAVY_SHARE = 1 / 128  # for `refine=True`. A larger one reads fewer originals, and loses more.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Geometry:
     selector: str = ""  # that the summaries serve; empty without retrieval
     anchors: int = 0
     exact_tokens: int = 0  # the latest, of which there are copies
+    refine: float = 0.0  # the share of attention from which a key is read from its original; 0 without originals
 
     @classmethod
     def checked(
@@ -45,6 +49,14 @@ class Geometry:
         count = checked_int("exact_tokens", count, 0, MOST_EXACT_TOKENS)
         return replace(self, exact_tokens=count) if self.is_quantized else self
 
+    def with_refine(self, refine: Any) -> "Geometry":
+        if (share := heavy_share(refine)) and not self.is_quantized:
+            raise ValueError(
+                f"refine needs a quantized kv_dtype, such as 'rot4': {self.formats[0]} and {self.formats[1]} are read "
+                "exactly without it"
+            )
+        return replace(self, refine=share)
+
     @property
     def is_quantized(self) -> bool:
         return any(name not in FLOAT_DTYPES for name in self.formats)
@@ -52,7 +64,7 @@ class Geometry:
     def of_copies(self, dtype: torch.dtype = torch.float32) -> "Geometry":
         """That of the exact copies, which have `dtype` where the format is quantized."""
         keys, values = (name if name in FLOAT_DTYPES else parse_kv_dtype(dtype)[0] for name in self.formats)
-        return replace(self, formats=(keys, values), selector="", anchors=0, exact_tokens=0)
+        return replace(self, formats=(keys, values), selector="", anchors=0, exact_tokens=0, refine=0.0)
 
     @property
     def layouts(self) -> list[RowLayout]:
@@ -88,6 +100,15 @@ class Geometry:
                 raise ValueError(f"k has {k.shape[0]} tokens, but v has {v.shape[0]}")
         elif v is not None:
             raise ValueError("v must be None, as v_from_k takes the values from the keys")
+
+
+def heavy_share(refine: Any) -> float:
+    """What a caller's `refine` stands for; 0 for none."""
+    if isinstance(refine, (bool, np.bool_)):
+        return HEAVY_SHARE if refine else 0.0
+    if not 0 < (share := checked_float("refine", refine)) < 1:
+        raise ValueError(f"refine is {refine!r}, but must be True, False or a share of attention between 0 and 1")
+    return share
 
 
 def dtype_of(k: torch.Tensor, v: torch.Tensor | None) -> torch.dtype:

@@ -66,43 +66,64 @@ class Pool:
 
     prefetches = False  # whether `prefetch` does anything
 
-    def __init__(self, geometry: Geometry, memory: Memory | None = None, device: torch.device = HOST) -> None:
+    def __init__(
+        self, geometry: Geometry, memory: Memory | None = None, device: torch.device = HOST, claims_copies: bool = False
+    ) -> None:
+        """`claims_copies`: they take up room before they are written."""
         self.geometry, self.device, self.allocator = geometry, device, Allocator()
         self.heads, self.block_size, self.layouts = geometry.num_kv_heads, geometry.block_size, geometry.layouts
         self._head_bytes = geometry.head_bytes
-        self.block_bytes = sum(geometry.region_bytes())
+        self.own_block_bytes = sum(geometry.region_bytes())  # without the originals
         self.memory: Memory = memory or HostMemory(geometry.region_bytes())
         self.blocks = 0
         self.parts: list[list[torch.Tensor]] = []  # for each layer: keys, values, summaries as [blocks, heads, bytes]
         self.storage: list[Storage] = []
         self.wants_grad = [False] * geometry.num_layers  # whether a layer's newest keys or values require a gradient
-        self.copies = self.in_memory(geometry.of_copies()) if geometry.exact_tokens else None
-        self.copy_dtype, self.awaits_tokens = torch.float32, True  # see `fit_copies`
+        self.is_capped = False
+        # See `fit_copies`. Originals are too large to claim room for float32 in case it is needed.
+        self.copy_dtype = torch.bfloat16 if claims_copies and geometry.refine else torch.float32
+        self.awaits_tokens = True
+        has_copies = geometry.exact_tokens or geometry.refine
+        self.copies = self.beside(geometry.of_copies(self.copy_dtype)) if has_copies else None
+        self.originals = self.copies if geometry.refine else None  # copies of all tokens, by this pool's block ids
 
-    def in_memory(self, geometry: Geometry) -> "Pool":
-        """Another pool on this one's device."""
+    def beside(self, geometry: Geometry) -> "Pool":
+        """A pool for this one's copies."""
         return Pool(geometry)
+
+    @property
+    def with_originals(self) -> tuple["Pool", ...]:
+        """The pools that a block's id is for."""
+        return (self, self.originals) if self.originals else (self,)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.own_block_bytes + (self.originals.own_block_bytes if self.originals else 0)
 
     def fit_copies(self, dtype: torch.dtype) -> None:
         """Call before writing tokens of `dtype`. Their copies lose nothing: f16 lacks range, and bf16 lacks bits.
 
-        Blocks exist before tokens do, so copies start as float32, and narrow to the first tokens unless a graph writes
-        those. Tokens of another dtype widen them again.
+        Blocks exist before tokens do, so copies start as `copy_dtype`, and change to that of the first tokens unless a
+        graph writes those. Tokens of another dtype widen them.
         """
         if self.copies is None or not self.geometry.is_quantized:  # a float format's copies are in that format
             return
         wider = dtype if dtype == self.copy_dtype else torch.float32
         if torch.compiler.is_compiling() or (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             if wider != self.copy_dtype:
-                raise TypeError(f"tokens are {dtype}, but a graph cannot widen the exact copies from {self.copy_dtype}")
+                raise TypeError(
+                    f"tokens are {dtype}, but a graph cannot widen the exact copies from {self.copy_dtype}: call "
+                    "update with such tokens outside it first"
+                )
         elif (fitting := dtype if self.awaits_tokens else wider) != self.copy_dtype:
             self._retype_copies(self.copies, fitting)
         self.awaits_tokens = False
 
     @uninterrupted
     def _retype_copies(self, copies: "Pool", dtype: torch.dtype) -> None:
-        new = self.in_memory(self.geometry.of_copies(dtype))
-        new.reserve(copies.blocks + (not self.awaits_tokens))  # by that growth, static steps see that the copies moved
+        new = self.beside(self.geometry.of_copies(dtype))
+        moves = not self.awaits_tokens and self.device.type != "cpu"  # a static step sees that by their growth
+        new.reserve(copies.blocks + moves, exactly=copies.is_capped)
         for sources, targets in () if self.awaits_tokens else zip(copies.storage, new.storage, strict=False):
             for source, target in zip(sources, targets, strict=True):
                 if source is not None and target is not None:
@@ -112,7 +133,10 @@ class Pool:
 
     def reserve(self, blocks: int, exactly: bool = False) -> None:
         """Have room for that many blocks, and unless `exactly` for more to come."""
+        if self.originals:
+            self.originals.reserve(blocks, exactly)
         if blocks > self.blocks:
+            self.is_capped = exactly
             self.resize(blocks if exactly else max(blocks, 2 * self.blocks, FIRST_BLOCKS), blocks, grows=not exactly)
 
     @uninterrupted  # once the memory has moved, the old tensors read zeros
@@ -148,12 +172,19 @@ class Pool:
 
     def release(self, blocks: "array[int]") -> None:
         self.allocator.release(blocks)
-        trim(self.allocator, self.memory.discard, self.block_bytes)
+        self.trim()
+
+    def trim(self) -> None:
+        trim(self.allocator, self._discard, self.block_bytes)
+
+    def _discard(self, start: int, stop: int) -> None:
+        for pool in self.with_originals:
+            pool.memory.discard(start, stop)
 
     def write(
         self, layer: int, step: Step, k: torch.Tensor, v: torch.Tensor | None, starts: torch.Tensor | None = None
     ) -> None:
-        """Store the step's tokens: at the end of each sequence, or from `starts` on and without their copies."""
+        """Store the step's tokens: at the end of each sequence, or from `starts` on and with no copies but originals."""
         wants_grad = k.requires_grad or (v is not None and v.requires_grad)
         if wants_grad != self.wants_grad[layer]:
             self.wants_grad[layer] = wants_grad
@@ -167,7 +198,7 @@ class Pool:
             more.update(released_blocks=step.released_blocks, sink_blocks=step.sink_blocks)
         if starts is not None or not step.holds_first_key:
             more.update(starts=starts, holds_first_key=step.holds_first_key)
-        if self.copies and starts is None and step.writes_copies:
+        if self.copies and (self.originals or starts is None) and step.writes_copies:
             more.update(self.copies.as_copies(layer, step))
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
         call(torch.ops.kvstore.update.default, k_pool, v_pool, k, v, *paging, *geometry.formats, **more)
@@ -184,8 +215,10 @@ class Pool:
         """Call an operator that takes the attend operator's arguments after a `rule` of its own."""
         if self.wants_grad[layer] and not q.requires_grad:
             q = q + _GRADIENT_PROBE
-        if self.copies:
+        if self.copies and arguments.get("exact_tokens", step.exact_tokens) is not None:
             arguments = {**self.copies.as_copies(layer, step), "exact_tokens": step.exact_tokens, **arguments}
+            if self.originals:
+                arguments.update(refine=self.geometry.refine, fetch_originals=self.originals.should_fetch(step))
         geometry, (k_pool, v_pool, _) = self.geometry, self.storage[layer]
         paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
         return call(operator, *rule, q, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, **arguments)
@@ -210,6 +243,8 @@ class Pool:
             more = *(more or (None, 0, 0)), summaries, geometry.selector, geometry.anchors or 1
         if self.copies:
             more = *more, *self.copies.storage[layer][:2], step.exact_table, step.exact_bounds, step.exact_tokens
+        if self.originals:
+            more = *more, geometry.refine, self.originals.should_fetch(step)
         return _DECODE(q, k, v, k_pool, v_pool, *paging, *geometry.formats, geometry.v_head_dim, scale, *more)[0]
 
     def read(self, layer: int, step: Step, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -225,6 +260,10 @@ class Pool:
 
     def prefetch(self, layer: int, step: Step, keys: torch.Tensor) -> None:
         """Say that a step is about to read `keys` [tokens, lists, n]. It matters to a pool on disk."""
+
+    def should_fetch(self, step: Step) -> bool:
+        """Of originals: whether the kernel is to ask for a step's heavy keys at once. It matters to a pool on disk."""
+        return False
 
     def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Return a tensor on the host that may be as large as the pool."""

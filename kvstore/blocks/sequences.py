@@ -11,7 +11,7 @@ from ..errors import LONGEST_SEQUENCE, CacheFullError, checked_bool, checked_int
 from ..native.formats import HEADER_TOKENS
 from ..retrieval.state import RetrievalState
 from .allocator import block_ids
-from .pool import Pool, trim
+from .pool import Pool
 from .staging import upload
 from .step import Sequence, Span, Step, StepShape
 
@@ -64,7 +64,12 @@ class Sequences:
 
     @property
     def used_bytes(self) -> int:
-        return self.used * self.pool.block_bytes
+        """Without the originals."""
+        return self.used * self.pool.own_block_bytes
+
+    @property
+    def original_bytes(self) -> int:
+        return self.used * self.pool.originals.block_bytes if self.pool.originals else 0
 
     def copy_arrays(self, spans: list[Span], shape: StepShape) -> dict[str, Any]:
         """What a step needs to find the exact copies, where there are any."""
@@ -172,7 +177,8 @@ class Sequences:
         self._copy_blocks([(sequence, len(sequence.blocks) - 1) for sequence in copied])
         for sequence, count in growth:
             if count and sequence.stale_tail:
-                self.pool.clear_after(sequence.blocks[-1], sequence.length, sequence.holds_first_key)
+                for pool in self.pool.with_originals:
+                    pool.clear_after(sequence.blocks[-1], sequence.length, sequence.holds_first_key)
                 sequence.stale_tail = False
             sequence.length += count
             self.note_change(sequence)
@@ -181,9 +187,9 @@ class Sequences:
             blocks, recycled = self.allocator.take(count)
             sequence.blocks.extend(blocks)
             used_before.extend(blocks[:recycled])
-        if used_before:
-            self.pool.clear_blocks(used_before)
-        trim(self.allocator, self.pool.memory.discard, self.pool.block_bytes)
+        for pool in self.pool.with_originals if used_before else ():
+            pool.clear_blocks(used_before)
+        self.pool.trim()
 
     def _copy_blocks(self, places: list[tuple[Sequence, int]]) -> None:
         """Give each sequence a copy of the block in that column of its table. There is room."""
@@ -192,7 +198,8 @@ class Sequences:
         sources = block_ids(sequence.blocks[column] for sequence, column in places)
         targets, _ = self.allocator.take(len(places))
         try:
-            self.pool.copy_blocks(sources, targets)
+            for pool in self.pool.with_originals:
+                pool.copy_blocks(sources, targets)
         except BaseException:
             self.allocator.release(targets)
             raise

@@ -180,6 +180,7 @@ def _summarize(model: Any, cache: PagedCache, read: int, loaded: int, seconds: f
         + (f", {stats.prompt_read_share:.1%} of the keys read" if stats.prompt_read_share < 1 else ""),
         f"decode: {len(streamer.times)} tokens" + (f", {speed:.1f} tokens/s" if speed else ""),
         f"cache: {stats.used_bytes:,} bytes in {formats}"
+        + (f", and {stats.original_bytes:,} of originals" if stats.original_bytes else "")
         + (f", {stats.read_share:.1%} of the keys read" if stats.read_share < 1 else ""),
         f"back end: {back_end(model)}",
     ]

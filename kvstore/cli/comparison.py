@@ -39,7 +39,9 @@ def comparison_table(scores: dict[Setting, Scores]) -> str:
         (low, high), ratio = own.decode_spread, own.decode_tokens_per_second / exact.decode_tokens_per_second
         speed = f"{own.decode_tokens_per_second:.1f} ({low:.1f} to {high:.1f})"
         speed += f", {ratio:.2f} times" if is_faster(own, exact) or is_faster(exact, own) else ""
-        figures = f"{own.kl:9.4f}{own.answer_kl:13.4f}{own.facts_found:7}{own.used_bytes / 1e6:10.1f}"
+        figures = (
+            f"{own.kl:9.4f}{own.answer_kl:13.4f}{own.facts_found:7}{(own.used_bytes + own.original_bytes) / 1e6:10.1f}"
+        )
         lines.append(
             f"{setting.flags:{width}}{figures}  {speed:34}  {'' if loses_nothing(own, exact) else 'loses'}".rstrip()
         )

@@ -7,7 +7,8 @@ import os
 import sys
 from typing import Any
 
-from ..native.formats import parse_kv_dtype
+from ..blocks.geometry import heavy_share
+from ..native.formats import FLOAT_DTYPES, parse_kv_dtype
 from ..options import Streaming
 from ..retrieval.settings import Sparse, budget_at, share_of
 from .arguments import at_least
@@ -53,13 +54,25 @@ def add_cache_flags(parser: argparse.ArgumentParser) -> Any:
         metavar="N",
         help="latest tokens that are read unquantized (default: 128 below 8 bits, else 0)",
     )
+    cache.add_argument(
+        "--refine",
+        type=float,
+        nargs="?",
+        const=True,
+        metavar="SHARE",
+        help="keep the originals, and read from them the keys with over this share of attention (default: 1/128)",
+    )
     reach = cache.add_mutually_exclusive_group()
     reach.add_argument("--sparse-budget", type=_budget, metavar="N", help="keys read per new token, or their share")
     reach.add_argument("--stream-window", type=at_least(1), metavar="N", help="keep 4 first and N latest tokens")
     cache.add_argument(
         "--prefill-mass", type=float, metavar="M", help="read long prompts sparsely, keeping this share of attention"
     )
-    cache.add_argument("--offload", metavar="cpu|FOLDER", help="keep the blocks in host memory or in a file there")
+    cache.add_argument(
+        "--offload",
+        metavar="cpu|FOLDER",
+        help="keep the blocks, or with --refine the originals, in host memory or a file",
+    )
     return cache
 
 
@@ -68,7 +81,7 @@ def cache_options(arguments: argparse.Namespace) -> dict[str, Any]:
     budget, mass, window = arguments.sparse_budget, arguments.prefill_mass, arguments.stream_window
     if mass is not None and window is not None:
         raise ValueError("--prefill-mass and --stream-window exclude each other")
-    if arguments.compile and arguments.offload is not None:
+    if arguments.compile and arguments.offload is not None and not (arguments.offload == "cpu" and arguments.refine):
         raise ValueError("--compile and --offload exclude each other")
     if arguments.quantize and importlib.util.find_spec("torchao") is None:
         raise ImportError("--quantize needs torchao: pip install 'kvstore[quantize]'")
@@ -78,6 +91,13 @@ def cache_options(arguments: argparse.Namespace) -> dict[str, Any]:
         options["kv_dtype"] = arguments.kv_dtype
     if arguments.exact_tokens is not None:
         options["exact_tokens"] = arguments.exact_tokens
+    if arguments.refine is not None:
+        heavy_share(arguments.refine)
+        if budget is not None:
+            raise ValueError("--refine reads every key, so it excludes --sparse-budget: use one of them")
+        if "kv_dtype" not in options or FLOAT_DTYPES.keys() >= set(parse_kv_dtype(arguments.kv_dtype)):
+            raise ValueError("--refine needs a quantized cache: add --kv-dtype rot4")
+        options["refine"] = arguments.refine
     if budget is not None or mass is not None:
         options["sparse"] = Sparse(1.0 if budget is None else budget, prefill_mass=mass)
     if window is not None:

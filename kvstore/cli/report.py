@@ -16,7 +16,7 @@ from kvstore.evaluation.scores import Scores, compare
 from kvstore.evaluation.trial import Trial, make_trial
 from kvstore.hf.patch import patch
 
-_CACHE_FLAGS = ("kv_dtype", "exact_tokens", "sparse_budget", "prefill_mass", "stream_window", "offload")
+_CACHE_FLAGS = ("kv_dtype", "exact_tokens", "refine", "sparse_budget", "prefill_mass", "stream_window", "offload")
 # A label, the field of `Scores`, its format, and whether the ratio to the exact cache's tells something.
 _ROWS = (
     ("KL (nats a token)", "kl", ".5f", False),
@@ -25,6 +25,7 @@ _ROWS = (
     ("same top token", "top1_agreement", ".1%", False),
     ("facts found", "facts_found", "d", False),
     ("cache bytes", "used_bytes", ",d", True),
+    ("bytes of originals", "original_bytes", ",d", False),
     ("prompt tokens/s", "prompt_tokens_per_second", ",.1f", True),
     ("decode tokens/s", "decode_tokens_per_second", ",.1f", True),
     ("keys read, prompt", "prompt_read_share", ".1%", False),

@@ -52,15 +52,19 @@ def default_max_tokens(model: Any, options: dict[str, Any], host_bytes: int, pre
     offload = options.get("offload")
     if offload not in (None, "cpu"):
         return None  # a cap would claim all its room on the disk at once
-    if model.device.type == "cpu":
-        free = host_bytes - model.get_memory_footprint()
-    else:
-        free = host_bytes if offload else torch.cuda.mem_get_info(model.device)[0]
     one_block: dict[str, Any] = {"block_size": _BLOCK_TOKENS, "exact_tokens": 0, "compile": False}
     patch(model, **options | one_block)
-    block_bytes = PagedCache(model).prefill(model, [0]).stats().used_bytes
+    stats = PagedCache(model).prefill(model, [0]).stats()
+    whole = stats.used_bytes + stats.original_bytes
+    # The free bytes of each memory, with a block's bytes there.
+    if model.device.type == "cpu":
+        memories = [(host_bytes - model.get_memory_footprint(), whole)]
+    elif offload and stats.original_bytes:
+        memories = [(torch.cuda.mem_get_info(model.device)[0], stats.used_bytes), (host_bytes, stats.original_bytes)]
+    else:
+        memories = [(host_bytes if offload else torch.cuda.mem_get_info(model.device)[0], whole)]
     # A quarter is left for activations, and the prefixes count for at most half.
-    blocks = int(max(0.75 * free - prefix_bytes, 0.25 * free)) // block_bytes
+    blocks = min(int(max(0.75 * free - prefix_bytes, 0.25 * free)) // size for free, size in memories)
     if blocks < 1:
         raise MemoryError("the weights leave no memory for a cache: give --max-tokens to try anyway")
     return min(blocks * _BLOCK_TOKENS, _MOST_TOKENS)

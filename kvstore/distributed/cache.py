@@ -70,18 +70,19 @@ class ShardedKVCache:
         shard: Literal["heads", "tokens"] = "heads",
         group: "dist.ProcessGroup | None" = None,
         exact_tokens: int = 0,
+        refine: bool | float = False,
     ) -> None:
         self.device, self.shard = torch_device(device), shard
         self._ranks = Ranks(group, self.device)
         options: dict[str, Any] = {"v_head_dim": v_head_dim, "v_from_k": v_from_k, "block_size": block_size}
-        options.update(window=window, sink_tokens=sink_tokens, sparse=sparse, exact_tokens=exact_tokens)
+        options.update(window=window, sink_tokens=sink_tokens, sparse=sparse, exact_tokens=exact_tokens, refine=refine)
 
         def make() -> dict[str, Any]:
             if shard not in tuple(_SHARDS):
                 raise ValueError(f"shard is {shard!r}, but must be 'heads' or 'tokens'")
             self.num_kv_heads = checked_int("num_kv_heads", num_kv_heads, 1, 2**16)
             cap = None if max_tokens is None else checked_int("max_tokens", max_tokens, 1, 2**35)
-            place = self.device if offload is None else HOST
+            place = self.device if offload is None or refine else HOST
             own = {"kv_dtype": kv_dtype, "max_tokens": cap, "offload": offload, "device": place}
             self._shards: Shards = _SHARDS[shard](self._ranks, num_layers, num_kv_heads, head_dim, options | own)
             return {**options, **saving.whole_geometry(self._shards), "shard": shard}
@@ -144,6 +145,7 @@ class ShardedKVCache:
             used_bytes=sum(part.used_bytes for part in parts),
             sequences=len(self._lengths),
             tokens=sum(self._lengths.values()),
+            original_bytes=sum(part.original_bytes for part in parts),
         )
 
     def extend(

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..blocks.copies import FIRST_TOKENS
+from ..blocks.geometry import FIRST_TOKENS
 from ..blocks.host import HOST
 from ..files.copies import COPIES, GAP, gap_tensor
 from .runs import Deal

@@ -6,6 +6,7 @@ import torch
 
 from ..cache import KVCache
 from ..files.copies import COPIES
+from ..files.tokens import ORIGINALS
 from ..options import RelativeBias, RelativeKV
 from ..retrieval.settings import Sparse
 from .ranks import Ranks
@@ -13,7 +14,7 @@ from .shards import Options, ShardedStep, Shards, Tensors
 
 # The dimension of a saved tensor that counts heads, by the first word of its name.
 _HEAD_DIMS = {"keys": 1, "values": 1, "centres": 1, "first_key": 1, "importance": 1, "anchors": 1, "choice": 0}
-_HEAD_DIMS |= dict.fromkeys(COPIES, 1)
+_HEAD_DIMS |= dict.fromkeys(COPIES + ORIGINALS, 1)
 
 
 def _check_sparse(sparse: Any) -> None:

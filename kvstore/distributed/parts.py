@@ -14,6 +14,7 @@ import torch
 from ..blocks.staging import upload
 from ..blocks.step import Step
 from ..cache import KVCache
+from ..errors import LONGEST_SEQUENCE
 from ..retrieval.settings import Sparse, budget_at, selector_of
 from .runs import RUN_TOKENS, Deal, index_of, position_of
 from .shards import ShardedStep
@@ -34,7 +35,8 @@ class Stretch(NamedTuple):
 
 def local_step(local: KVCache, step: ShardedStep, rows: list[tuple[int, int, int]], writes: bool = False) -> Step:
     """Each of `rows` is a row of `step`, a length and a number of tokens."""
-    spans = [step.local.spans[row]._replace(length=length, tokens=count, decode=False) for row, length, count in rows]
+    spans = [step.local.spans[row]._replace(length=length, tokens=count) for row, length, count in rows]
+    spans = spans if local.refine else [span._replace(decode=False) for span in spans]
     return Step(local.sequences, spans, writes).send(local.device)
 
 
@@ -114,7 +116,7 @@ class Part:
                 given = None if k_positions is None else k_positions[self.rows[:, None], self.key_positions]
                 own["q_positions"] = places.int() if q_positions is None else q_positions[self.tokens]
                 own["k_positions"] = key_places.int() if given is None else given
-        if self.local.exact_tokens:
+        if self.local.exact_tokens or self.local.refine:
             own["exact_tokens"] = self._exact_tokens if tree is None else self._exact_from(self._places(tree)[0])
         if "alibi_slopes" in own and len(own["alibi_slopes"]) > 1:
             own["alibi_slopes"] = own["alibi_slopes"][self.rows]
@@ -132,7 +134,9 @@ class Part:
         earliest, turns = (places - self.local.exact_tokens + 1).clamp(min=0), self.turns.flatten()
         rounds, rest = earliest // (RUN_TOKENS * self.ranks), earliest % (RUN_TOKENS * self.ranks)
         first_index = rounds * RUN_TOKENS + (rest - turns * RUN_TOKENS).clamp(0, RUN_TOKENS)
-        return (self._counted_from([s.keys - s.queries for s in self.stretches]) - first_index + 1).int()
+        counts = (self._counted_from([s.keys - s.queries for s in self.stretches]) - first_index + 1).int()
+        own = self.step.exact_tokens  # under `refine`, it marks the prompts
+        return counts.where(own < LONGEST_SEQUENCE, own) if self.local.refine and own is not None else counts
 
     def _own_mask(self, mask: torch.Tensor) -> torch.Tensor:
         if mask.shape[2] == 1:

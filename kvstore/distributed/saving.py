@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..files.container import FilePath
-from ..files.copies import checked_gap
+from ..files.copies import checked_gap, with_copies
 from ..files.sequence import (
     checked_tokens,
     decode_description,
@@ -45,6 +45,7 @@ def load(shards: Shards, path: FilePath) -> tuple[int, int]:
         whole = read_sequence_file(path)
         description, length, released = read_description(whole, whole_geometry(shards))
         checked_tokens(shards.local.pool, whole, length, released, shards.kv_heads)
+        whole = dict(with_copies(sequences, whole, length, released))
         checked_gap(whole, shards.local.geometry, length, shards.kv_heads)
         if not isinstance(shards, HeadShards):
             if released:

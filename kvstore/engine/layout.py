@@ -28,12 +28,14 @@ class Options:
     compile: bool
     exact_tokens: int | None
     cuda_graphs: bool
+    refine: float  # 0 for none
 
     @property
     def needs_python(self) -> str | None:
         """The first setting that no graph of a step can hold."""
         given = [name for name in ("on_attend", "offload") if getattr(self, name) is not None]
-        given = [name for name in given if name != "offload" or self.offload != "cpu" or self.sparse is None]
+        reads_in_place = self.offload == "cpu" and (self.sparse or self.refine)
+        given = [name for name in given if name != "offload" or not reads_in_place]
         return next(iter(given), stateful_field(self.sparse) if self.sparse else None)
 
 

@@ -127,7 +127,7 @@ class Plan:
         is_dense = step.sparse_sequences is None and step.prefill_ends is None and not uses_importance(sparse)
         is_simple = kind.spec.rule and is_dense and not (kind.streaming or self.caches[index].sequences.has_holes)
         is_masked = "key_mask" in self.tensors or step.query_first_keys is not None
-        is_direct = not (self.pools.options.offload or torch.is_grad_enabled())
+        is_direct = not ((self.pools.options.offload and not kind.cache.refine) or torch.is_grad_enabled())
         return bool(self.reuses_buffers and is_simple and is_direct and not is_masked)
 
     @property

@@ -62,6 +62,10 @@ def _exact_tokens(spec: LayerSpec, options: Options) -> int:
     return count if spec.rule and not spec.index else 0
 
 
+def _refine(spec: LayerSpec, options: Options) -> float:
+    return 0.0 if spec.index else options.refine
+
+
 class Pools:
     """One pool for each kind of layer, and one of recurrent states. Threads take turns at them, under `lock`."""
 
@@ -92,6 +96,7 @@ class Pools:
         )
         window = streaming.window if streaming else window
         retrieves = spec.rule and window is None and not (spec.indexed or spec.index)
+        stays = spec.index if options.refine else window and pins(options.offload, options.sparse, spec.device)
         cache = KVCache(
             len(keys),
             spec.kv_heads,
@@ -104,8 +109,9 @@ class Pools:
             window=window,
             sink_tokens=streaming.sink_tokens if streaming else 0,
             sparse=self.sparse_for(keys[0], options.sparse) if retrieves else None,
-            offload=None if window and pins(options.offload, options.sparse, spec.device) else options.offload,
+            offload=None if stays else options.offload,
             exact_tokens=_exact_tokens(spec, options),
+            refine=_refine(spec, options) or False,
         )
         cache.pool.fit_copies(spec.dtype)
         return LayerKind(spec, keys, cache, streaming)
@@ -138,6 +144,8 @@ class Pools:
             raise ValueError(f"this cache was made with kv_dtype={old.kv_dtype!r}, not {new.kv_dtype!r}")
         if any(_exact_tokens(kind.spec, old) != _exact_tokens(kind.spec, new) for kind in self.kinds):
             raise ValueError(f"this cache was made with exact_tokens={old.exact_tokens}, not {new.exact_tokens}")
+        if old.refine != new.refine:
+            raise ValueError(f"this cache was made with refine={old.refine or False}, not {new.refine or False}")
         if old.streaming != new.streaming:
             raise ValueError(f"this cache was made with streaming={old.streaming}, not {new.streaming}")
         if old.sparse is None and new.sparse is not None:
@@ -181,3 +189,6 @@ class Store:
     def used_bytes(self) -> int:
         """Any thread may ask, without the lock."""
         return sum(owner.used_bytes for owner in self.owners)
+
+    def original_bytes(self) -> int:
+        return sum(owner.original_bytes for owner in self.owners)

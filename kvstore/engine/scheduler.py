@@ -35,6 +35,7 @@ class SchedulerStats:
     started: int = 0  # requests that have chosen their first token
     first_token_seconds: float = 0.0  # from `add` to the first token, summed over those requests
     used_bytes: int = 0  # now
+    original_bytes: int = 0  # now, under `refine`
 
 
 class Engine:
@@ -68,7 +69,7 @@ class Engine:
         return len(self._open) + len(self._errors) + sum(done for _, _, done in self._news)
 
     def stats(self) -> SchedulerStats:
-        return replace(self._stats, used_bytes=self._store.used_bytes())
+        return replace(self._stats, used_bytes=self._store.used_bytes(), original_bytes=self._store.original_bytes())
 
     @uninterrupted
     def submit(self, requests: list[Request]) -> int:

@@ -16,11 +16,12 @@ _FEWEST_KEYS = 1024  # with fewer, a third of the budget is the first and the la
 class Setting(NamedTuple):
     kv_dtype: str | None = None
     budget: int | None = None
+    refine: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
         """For `patch`."""
-        named = {"kv_dtype": self.kv_dtype, "sparse": self.budget and Sparse(self.budget)}
+        named = {"kv_dtype": self.kv_dtype, "sparse": self.budget and Sparse(self.budget), "refine": self.refine}
         return {name: value for name, value in named.items() if value}
 
     @property
@@ -28,13 +29,17 @@ class Setting(NamedTuple):
         parts = [
             f', kv_dtype="{self.kv_dtype}"' * bool(self.kv_dtype),
             f", sparse=kvstore.Sparse({self.budget})" * bool(self.budget),
+            ", refine=True" * self.refine,
         ]
         return f"kvstore.patch(model{''.join(parts)})"
 
     @property
     def flags(self) -> str:
         named = {"--kv-dtype": self.kv_dtype, "--sparse-budget": self.budget}
-        return " ".join(f"{flag} {value}" for flag, value in named.items() if value) or EXACT
+        return (
+            " ".join([f"{flag} {value}" for flag, value in named.items() if value] + ["--refine"] * self.refine)
+            or EXACT
+        )
 
 
 def settings_for(tokens: int) -> list[Setting]:
@@ -43,7 +48,7 @@ def settings_for(tokens: int) -> list[Setting]:
         max(tokens // share, _FEWEST_KEYS) for share in _BUDGET_SHARES if tokens >= 4 * _FEWEST_KEYS
     )
     sparse = [Setting(None, budget) for budget in budgets] + [Setting("q8_0", budget) for budget in list(budgets)[:1]]
-    return [Setting(), Setting("q8_0"), Setting("rot4"), *sparse]
+    return [Setting(), Setting("q8_0"), Setting("rot4"), Setting("rot4", refine=True), *sparse]
 
 
 def loses_nothing(own: Scores, exact: Scores) -> bool:
@@ -62,5 +67,5 @@ def advise(scores: dict[Setting, Scores]) -> dict[str, Setting]:
     unbeaten = [setting for setting, own in good.items() if not any(is_faster(other, own) for other in good.values())]
     return {
         "fastest": min(unbeaten, key=lambda setting: good[setting].kl),
-        "smallest": min(good, key=lambda setting: good[setting].used_bytes),
+        "smallest": min(good, key=lambda setting: good[setting].used_bytes + good[setting].original_bytes),
     }

@@ -1,8 +1,9 @@
 """One run of a trial through a patched model."""
 
 import copy
+import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class Measurement:
     logits: list[torch.Tensor]  # runs of [tokens, vocabulary], which predict the continuation from its second token
     answer_logits: list[torch.Tensor]  # for each question, [tokens of its answer, vocabulary]
     used_bytes: int  # with the document in the cache
+    original_bytes: int
     prompt_seconds: float
     decode_steps_seconds: list[float]
     prompt_read_share: float
@@ -44,9 +46,16 @@ def measure(model: Any, trial: Trial, *, progress: bool = True, keeps_cache: boo
     )
     start = _now(model)
     cache = PagedCache(model).prefill(model, trial.document, progress=progress)
-    prompt_seconds, stats = _now(model) - start, cache.stats()
+    seconds, run = _now(model) - start, measure_after(model, trial, cache, progress=progress)
+    return replace(run, prompt_seconds=seconds, cache=cache if keeps_cache else None)
 
-    fork, fed = copy.deepcopy(cache), trial.continuation[:-1]
+
+@torch.no_grad()
+def measure_after(
+    model: Any, trial: Trial, cache: PagedCache, *, timed_steps: int = _TIMED_STEPS, progress: bool = True
+) -> Measurement:
+    """All but reading the document, which `cache` holds."""
+    stats, fork, fed = cache.stats(), copy.deepcopy(cache), trial.continuation[:-1]
     logits = [_decode(model, fork, fed[at : at + _SCORED_AT_ONCE]).cpu() for at in range(0, len(fed), _SCORED_AT_ONCE)]
     questions = tqdm(trial.questions, "questions", delay=PROGRESS_DELAY_SECONDS, disable=not progress)
     return Measurement(
@@ -54,11 +63,11 @@ def measure(model: Any, trial: Trial, *, progress: bool = True, keeps_cache: boo
         logits,
         answer_logits=[_answer(model, copy.deepcopy(cache), trial.document, question) for question in questions],
         used_bytes=stats.used_bytes,
-        prompt_seconds=prompt_seconds,
-        decode_steps_seconds=step_seconds(model, cache, trial),
+        original_bytes=stats.original_bytes,
+        prompt_seconds=math.nan,
+        decode_steps_seconds=step_seconds(model, cache, trial, timed_steps),
         prompt_read_share=stats.prompt_read_share,
         decode_read_share=fork.stats().read_share,
-        cache=cache if keeps_cache else None,
     )
 
 
@@ -74,10 +83,10 @@ def _answer(model: Any, cache: PagedCache, document: list[int], question: Questi
 
 
 @torch.no_grad()
-def step_seconds(model: Any, cache: PagedCache, trial: Trial) -> list[float]:
+def step_seconds(model: Any, cache: PagedCache, trial: Trial, steps: int = _TIMED_STEPS) -> list[float]:
     """Of decode steps on a fork of `cache`, without the first: it copies a block, and may compile."""
     fork, seconds = copy.deepcopy(cache), []
-    for token in trial.continuation[: _TIMED_STEPS + 1]:
+    for token in trial.continuation[: steps + 1]:
         start = _now(model)
         _decode(model, fork, [token])
         seconds.append(_now(model) - start)

@@ -20,6 +20,7 @@ class Scores:
     facts_found: int
     facts_lost: int  # found with the exact cache only
     used_bytes: int
+    original_bytes: int
     prompt_seconds: float
     prompt_tokens_per_second: float
     decode_tokens_per_second: float
@@ -40,8 +41,12 @@ class Scores:
         )
 
 
-def _divergence(logits: torch.Tensor, exact_logits: torch.Tensor) -> torch.Tensor:
-    q, p = logits.float().log_softmax(dim=1), exact_logits.float().log_softmax(dim=1)
+def _log_probabilities(logits: torch.Tensor) -> torch.Tensor:
+    return logits.float().log_softmax(dim=1)
+
+
+def _divergence(q: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
+    """Of the log-probabilities `q` from the exact ones, `p`."""
     return (p.exp() * (p - q)).where(p > -torch.inf, 0).sum(dim=1)  # some models rule tokens out
 
 
@@ -52,13 +57,17 @@ def compare(ours: Measurement, exact: Measurement) -> Scores:
     targets = torch.tensor(ours.trial.continuation[1:])[:, None].split([len(run) for run in ours.logits])
     runs = []
     for our_logits, exact_logits, ids in zip(ours.logits, exact.logits, targets, strict=True):
-        q, p = our_logits.float().log_softmax(dim=1), exact_logits.float().log_softmax(dim=1)
-        divergence = _divergence(our_logits, exact_logits)
+        q, p = _log_probabilities(our_logits), _log_probabilities(exact_logits)
         runs.append(
-            torch.stack([divergence, -q.gather(1, ids)[:, 0], -p.gather(1, ids)[:, 0], q.argmax(1) == p.argmax(1)])
+            torch.stack(
+                [_divergence(q, p), -q.gather(1, ids)[:, 0], -p.gather(1, ids)[:, 0], q.argmax(1) == p.argmax(1)]
+            )
         )
     kl, loss, exact_loss, agrees = torch.cat(runs, dim=1).double()
-    answers = [_divergence(*pair) for pair in zip(ours.answer_logits, exact.answer_logits, strict=True)]
+    answers = [
+        _divergence(*map(_log_probabilities, pair))
+        for pair in zip(ours.answer_logits, exact.answer_logits, strict=True)
+    ]
     slow, median, fast = (1 / np.percentile(ours.decode_steps_seconds, [75, 50, 25])).tolist()
     return Scores(
         kl=float(kl.mean()),
@@ -69,6 +78,7 @@ def compare(ours: Measurement, exact: Measurement) -> Scores:
         facts_found=sum(ours.found),
         facts_lost=sum(by_exact and not by_us for by_exact, by_us in zip(exact.found, ours.found, strict=True)),
         used_bytes=ours.used_bytes,
+        original_bytes=ours.original_bytes,
         prompt_seconds=ours.prompt_seconds,
         prompt_tokens_per_second=len(ours.trial.document) / ours.prompt_seconds,
         decode_tokens_per_second=median,

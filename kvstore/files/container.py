@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 
 from ..errors import CorruptFileError
 
-VERSIONS = (1, 2)  # a file has the lowest that holds its contents
+VERSIONS = (1, 2, 3)  # a file has the lowest that holds its contents
 # The only safetensors metadata entry. Several would be written in a random order, and equal caches would differ.
 _ENTRY = "kvstore"
 _STAGING_SUFFIX = ".partial"
@@ -32,6 +32,11 @@ _DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "U8": to
 
 FilePath = str | os.PathLike[str]
 Tensors = Mapping[str, torch.Tensor]
+
+
+def _version_of(tensors: Tensors, least: int) -> int:
+    """Version 3 adds originals, which an earlier kvstore would drop without a word."""
+    return 3 if any(name.endswith("original_keys") for name in tensors) else least
 
 
 def write_file(
@@ -47,7 +52,11 @@ def write_file(
     if target.exists():
         _require_regular(target)
     plain = _separate(tensors)
-    entry = {"version": version, "checksum": _checksum(plain, metadata), "metadata": dict(metadata)}
+    entry = {
+        "version": _version_of(tensors, version),
+        "checksum": _checksum(plain, metadata),
+        "metadata": dict(metadata),
+    }
     with _staging_directory(target, tidy) as staging:
         staged = staging / "file"
         staged.touch()  # to learn the mode that the umask gives, which safetensors ignores
@@ -108,17 +117,21 @@ def _mapped_tensors(file: BinaryIO) -> dict[str, torch.Tensor]:
     }
 
 
-def expect_tensor(tensors: Tensors, name: str, dtype: torch.dtype, shape: tuple[int | None, ...]) -> torch.Tensor:
-    """`None` in `shape` stands for any size."""
+def expect_tensor(
+    tensors: Tensors, name: str, dtype: torch.dtype | None, shape: tuple[int | None, ...]
+) -> torch.Tensor:
+    """`None` stands for any dtype, or any size."""
     tensor = tensors.get(name)
     if not isinstance(tensor, torch.Tensor):
         raise CorruptFileError(f"the saved sequence has no tensor {name!r}")
     fits = tensor.dim() == len(shape) and all(
         size in (None, got) for size, got in zip(shape, tensor.shape, strict=True)
     )
-    if tensor.dtype != dtype or not fits:
+    if dtype not in (None, tensor.dtype) or not fits:
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise CorruptFileError(f"{name} is {tensor.dtype} {list(tensor.shape)}, but must be {dtype} [{wanted}]")
+        raise CorruptFileError(
+            f"{name} is {tensor.dtype} {list(tensor.shape)}, but must be {dtype or tensor.dtype} [{wanted}]"
+        )
     return tensor.detach()
 
 

@@ -2,14 +2,15 @@
 
 import torch
 
-from ..blocks.copies import FIRST_TOKENS, CopiedSequences
-from ..blocks.geometry import Geometry
+from ..blocks.copies import CopiedSequences
+from ..blocks.geometry import FIRST_TOKENS, Geometry
 from ..blocks.pool import Pool
 from ..blocks.sequences import Sequences
 from ..blocks.step import Sequence
 from ..errors import CorruptFileError
 from ..native.formats import FLOAT_DTYPES
 from .container import Tensors, expect_tensor
+from .tokens import ORIGINALS
 
 COPIES = ("exact_keys", "exact_values")  # [layers, kv_heads, tokens outside the gap, head size]
 GAP = "exact_gap"  # int64 [2]: the first token without a copy, and the first after it that has one
@@ -30,16 +31,34 @@ def export_copies(sequences: Sequences, sequence: Sequence) -> dict[str, torch.T
     return tensors
 
 
-def _of_quantized(tensors: Tensors, geometry: Geometry) -> list[torch.Tensor]:
+def with_copies(sequences: Sequences, tensors: Tensors, length: int, released: range) -> Tensors:
+    """A cache with exact tokens and no originals takes its copies from those that were saved."""
+    if not isinstance(sequences, CopiedSequences) or ORIGINALS[0] not in tensors:
+        return tensors
+    first = min(FIRST_TOKENS, released.start) if released else FIRST_TOKENS
+    gap = range(first, max(sequences.unneeded(length).stop, released.stop)) or range(0)
+    copies = {GAP: gap_tensor(gap)}
+    for name, source in zip(COPIES[: len(sequences.pool.layouts)], ORIGINALS, strict=False):
+        saved = expect_tensor(tensors, source, None, (None, None, length - len(released), None))
+        copies[name] = torch.cat([saved[:, :, : gap.start], saved[:, :, gap.stop - len(released) :]], 2)
+    return {**tensors, **copies}
+
+
+def _of_quantized(tensors: Tensors, geometry: Geometry, names: tuple[str, str] = COPIES) -> list[torch.Tensor]:
     """The saved copies whose dtype is that of their tokens, and not a format's."""
-    found = (tensors.get(name) for name, own in zip(COPIES, geometry.formats, strict=True) if own not in FLOAT_DTYPES)
+    found = (tensors.get(name) for name, own in zip(names, geometry.formats, strict=True) if own not in FLOAT_DTYPES)
     return [saved for saved in found if isinstance(saved, torch.Tensor) and saved.dtype in FLOAT_DTYPES.values()]
 
 
-def _make_room(pool: Pool, tensors: Tensors) -> None:
+def make_room(pool: Pool, tensors: Tensors) -> None:
     """Copies of another dtype widen the pool's only if they must. Release 0.1 saved those of bf16 tokens as f16."""
-    for saved in _of_quantized(tensors, pool.geometry):
-        if pool.awaits_tokens or not saved.to(pool.copy_dtype).to(saved.dtype).allclose(saved, 0, 0, equal_nan=True):
+    for saved in _of_quantized(tensors, pool.geometry, ORIGINALS if pool.originals else COPIES):
+        is_same = saved.dtype == pool.copy_dtype
+        if (
+            pool.awaits_tokens
+            or is_same
+            or not saved.to(pool.copy_dtype).to(saved.dtype).allclose(saved, 0, 0, equal_nan=True)
+        ):
             pool.fit_copies(saved.dtype)
 
 
@@ -63,7 +82,6 @@ def import_copies(
     """A cache without `exact_tokens` has no use for them. The first `shared` tokens are also those of `twin`."""
     if not isinstance(sequences, CopiedSequences):
         return
-    _make_room(sequences.pool, tensors)
     shared = sequences.give_copy(sequence, gap, twin, shared)
     if len(gap) < sequence.length:
         pool, first = sequences.copies.pool, shared and shared - len(gap)

@@ -7,8 +7,9 @@ import torch
 from .container import Tensors
 from .copies import COPIES, GAP
 from .sequence import decode_description, encode_description
+from .tokens import ORIGINALS
 
-_STACKED = ("keys", "values", "centres", "first_key", *COPIES)
+_STACKED = ("keys", "values", "centres", "first_key", *COPIES, *ORIGINALS)
 _BY_LAYER = ("importance", "anchors", "anchor_blocks")
 
 

@@ -10,12 +10,12 @@ from ..blocks.pool import Pool
 from ..blocks.sequences import Sequences
 from ..blocks.step import Sequence, Span, Step
 from ..errors import CorruptFileError, checked_int
-from ..native.formats import HEADER_TOKENS
+from ..native.formats import FLOAT_DTYPES, HEADER_TOKENS
 from ..retrieval.importance import summarize
 from .container import FilePath, Tensors, expect_tensor, read_file, write_file
-from .copies import GAP, checked_gap, export_copies, import_copies
+from .copies import GAP, checked_gap, export_copies, import_copies, make_room, with_copies
 from .retrieval import export_state, read_state, restore_anchors
-from .tokens import fields_of, flat_shape, gather_tokens, scatter_tokens
+from .tokens import ORIGINALS, fields_of, flat_shape, gather_tokens, scatter_tokens
 
 
 def saved_geometry(geometry: Geometry) -> dict[str, Any]:
@@ -77,6 +77,7 @@ def import_sequence(sequences: Sequences, tensors: Tensors, twin: Sequence | Non
     pool.reserve(1)
     description, length, saved_gone = read_description(tensors, saved_geometry(pool.geometry))
     flat = checked_tokens(pool, tensors, length, saved_gone, pool.heads)
+    tensors = with_copies(sequences, tensors, length, saved_gone)
     gap = checked_gap(tensors, pool.geometry, length, pool.heads)
     try:
         state, anchors = read_state(pool, tensors, description, length) if pool.geometry.selector else (None, {})
@@ -88,6 +89,8 @@ def import_sequence(sequences: Sequences, tensors: Tensors, twin: Sequence | Non
     start -= 0 if twin and start == length == twin.length else start % pool.block_size
     start = start if twin and start > gone.stop else 0
 
+    if pool.copies:
+        make_room(pool, tensors)
     sequence = sequences.create()
     try:
         if twin and start:
@@ -130,11 +133,18 @@ def read_description(tensors: Tensors, geometry: dict[str, Any]) -> tuple[dict[s
 
 
 def checked_tokens(pool: Pool, tensors: Tensors, length: int, released: range, kv_heads: int) -> Tensors:
+    if pool.originals and ORIGINALS[0] not in tensors:
+        raise ValueError(
+            "the sequence was saved without refine, so it has no originals, and its codes cannot give them back: load "
+            "it into a cache without refine, or read the text again"
+        )
     flat = {}
     for name, field in fields_of(pool).items():
         tokens = 0 if field.first_only and 0 in released else length - len(released)
         layers, _, entries, size = flat_shape(pool, field, tokens)
-        flat[name] = expect_tensor(tensors, name, field.dtype, (layers, kv_heads, entries, size))
+        saved = getattr(tensors.get(name), "dtype", None)
+        dtype = saved if field.of_originals and saved in FLOAT_DTYPES.values() else field.dtype
+        flat[name] = expect_tensor(tensors, name, dtype, (layers, kv_heads, entries, size))
     return flat
 
 

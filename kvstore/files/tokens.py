@@ -9,7 +9,9 @@ from ..blocks.pool import Pool
 from ..native.formats import HEADER_TOKENS
 from .container import Tensors
 
-TOKENS_EACH = {"keys": 1, "values": 1, "centres": HEADER_TOKENS}  # of a saved tensor's entries
+ORIGINALS = ("original_keys", "original_values")
+# Of a saved tensor's entries.
+TOKENS_EACH = {"keys": 1, "values": 1, "centres": HEADER_TOKENS, **dict.fromkeys(ORIGINALS, 1)}
 
 
 class Field(NamedTuple):
@@ -22,21 +24,26 @@ class Field(NamedTuple):
     stride_bytes: int
     entry_bytes: int
     first_only: bool = False  # a sequence has just its first entry
+    of_originals: bool = False
 
     def entries(self, tokens: int) -> int:
         return min(tokens, 1) if self.first_only else -(-tokens // self.tokens_each)
 
 
-def fields_of(pool: Pool) -> dict[str, Field]:
-    fields = {
-        name: Field(part, layout.dtype, 1, 0, layout.row_bytes, layout.row_bytes)
-        for part, (name, layout) in enumerate(zip(("keys", "values"), pool.layouts, strict=False))
+def _rows_of(pool: Pool, names: tuple[str, str], of_originals: bool) -> dict[str, Field]:
+    return {
+        name: Field(part, layout.dtype, 1, 0, layout.row_bytes, layout.row_bytes, of_originals=of_originals)
+        for part, (name, layout) in enumerate(zip(names, pool.layouts, strict=False))
     }
+
+
+def fields_of(pool: Pool) -> dict[str, Field]:
+    fields = _rows_of(pool, ("keys", "values"), False)
     keys = pool.layouts[0]
     for name, dtype, offset, size, of_first_key in keys.header:
         offset += pool.block_size * keys.row_bytes
         fields[name] = Field(0, dtype, HEADER_TOKENS, offset, keys.header_bytes, size, of_first_key)
-    return fields
+    return fields | _rows_of(pool.originals, ORIGINALS, True) if pool.originals else fields
 
 
 def flat_shape(pool: Pool, field: Field, tokens: int) -> tuple[int, int, int, int]:
@@ -49,7 +56,7 @@ def gather_tokens(pool: Pool, blocks: Sequence[int], tokens: int, key_zero: bool
     flat = {}
     for name, field in fields.items():
         shape = flat_shape(pool, field, tokens if key_zero or not field.first_only else 0)
-        flat[name] = pool.scratch(shape, field.dtype)
+        flat[name] = (pool.originals or pool).scratch(shape, field.dtype)
         for stored, entries in _matching_views(pool, field, blocks, flat[name]):
             entries.copy_(stored)
     return flat
@@ -77,7 +84,7 @@ def _matching_views(
             runs.append([column, 1, each])
     if rest:
         runs.append([whole, 1, rest])
-    for parts, layer in zip(pool.parts, flat, strict=True):
+    for parts, layer in zip(pool.with_originals[field.of_originals].parts, flat, strict=True):
         region = parts[field.part][..., field.offset_bytes :].unfold(2, field.entry_bytes, field.stride_bytes)
         stored = region.view(field.dtype)
         for column, count, entries in runs:

@@ -1,4 +1,4 @@
-"""`offload="cpu"` with `sparse`: keys and values in pinned host memory, where a GPU reads those it retrieves."""
+"""`offload="cpu"` with `sparse` or `refine`: keys and values in pinned host memory, where a GPU reads a few."""
 
 import copy
 from dataclasses import replace
@@ -62,7 +62,9 @@ class PinnedPool(DevicePool):
         self.dense_layers, parts = dense_layers, range(len(geometry.head_bytes))
         layers = range(geometry.num_layers)
         super().__init__(
-            geometry, device, [layer >= dense_layers and part < parts[-1] for layer in layers for part in parts]
+            geometry,
+            device,
+            [layer >= dense_layers and part < len(geometry.layouts) for layer in layers for part in parts],
         )
 
     def attend(
@@ -81,6 +83,13 @@ class PinnedPool(DevicePool):
         borrower.storage = [Storage(k_pool, next(iter(v_pool), None), None)] * len(self.storage)
         renumbered.block_table = torch.searchsorted(blocks, step.block_table, out_int32=True)
         return Pool.attend(borrower, layer, renumbered, q, arguments)
+
+
+class PoolOverPinned(DevicePool):
+    """Its originals are in pinned memory."""
+
+    def make_copies(self, geometry: Geometry) -> DevicePool:
+        return PinnedPool(geometry, self.device, 0)
 
 
 def _has_many_queries(step: Step) -> bool:

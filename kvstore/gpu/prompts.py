@@ -35,16 +35,17 @@ def is_prompt(pool: Pool, span: Span) -> bool:
 
 def _shares_a_call(pool: Pool, span: Span) -> bool:
     """Such a one costs next to nothing beside others, however short it is."""
-    return span.tokens == span.length and not pool.geometry.is_quantized
+    return span.tokens == span.length and not (pool.originals or pool).geometry.is_quantized
 
 
 def suits(pool: Pool, layer: int, step: Step, q: Tensor, arguments: Mapping[str, Any]) -> bool:
     """Whether a call with these arguments of the attend operator is one for `attend_prompts`."""
     if torch.compiler.is_compiling() or step.static or len(q) < FEWEST_QUERIES or not arguments.keys() <= _PLAIN:
         return False
+    wants_grad = torch.is_grad_enabled() and (q.requires_grad or pool.wants_grad[layer])
+    pool = pool.originals or pool
     geometry, window, sinks = pool.geometry, _window(step, arguments), arguments.get("sink_logits")
     spans = [span for span in step.spans if span.tokens]
-    wants_grad = torch.is_grad_enabled() and (q.requires_grad or pool.wants_grad[layer])
     return (
         can_fuse(q, geometry.v_head_dim, arguments.get("scale", 1.0))
         and all(not span.decode and _has_its_keys(step, span, window) for span in spans)
@@ -73,6 +74,7 @@ def attend_prompts(
 
     `stored` has the keys and values that were just written, of which those `tokens` are this step's.
     """
+    pool = pool.originals or pool
     if pool.geometry.is_quantized:
         backends.vet(q)
     own = None

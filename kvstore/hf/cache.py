@@ -41,6 +41,7 @@ class PagedStats:
     read_share: float  # of the keys, by sparse steps; 1.0 before there has been one
     prompt_read_share: float = 1.0  # the same for prompts under `prefill_mass`
     checkpoint_bytes: int = field(default=0, compare=False)  # that its checkpoints hold besides
+    original_bytes: int = 0  # under `refine`, besides `used_bytes`
 
 
 class PagedCache(DynamicCache):
@@ -76,8 +77,10 @@ class PagedCache(DynamicCache):
         shares = (read / total if total else 1.0 for read, total in (counts[:2], counts[2:]))
         self.runner.store.pools.collect()
         rows, (read_share, prompt_read_share) = self.runner.rows, shares
-        tokens, used_bytes = sum(row.length for row in rows), self.runner.store.used_bytes()
-        return PagedStats(tokens, used_bytes, read_share, prompt_read_share, checkpoint_bytes(rows))
+        tokens, store = sum(row.length for row in rows), self.runner.store
+        return PagedStats(
+            tokens, store.used_bytes(), read_share, prompt_read_share, checkpoint_bytes(rows), store.original_bytes()
+        )
 
     def prefill(
         self,

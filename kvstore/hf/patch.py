@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from kvstore.blocks.geometry import heavy_share
+from kvstore.cache import require_no_budget
 from kvstore.engine.layout import Layout, Options
 from kvstore.engine.pools import Pools
 from kvstore.engine.prefixes.cache import PrefixCache
@@ -47,6 +49,7 @@ def patch(
     exact_tokens: int | None = None,
     prefix_cache: PrefixCache | None = None,
     cuda_graphs: bool = True,
+    refine: bool | float = False,
 ) -> Model:
     """Make `model` keep its keys and values in a paged cache, in place, and return it.
 
@@ -63,9 +66,21 @@ def patch(
         raise TypeError(f"on_attend is {on_attend!r}, but it must be a function or None")
     if sparse is not None and streaming is not None:
         raise ValueError("sparse and streaming exclude each other: one keeps every token and the other drops them")
+    if share := heavy_share(refine):
+        require_no_budget(sparse)
     compile, cuda_graphs = checked_bool("compile", compile), checked_bool("cuda_graphs", cuda_graphs)
     options = Options(
-        kv_dtype, block_size, max_tokens, sparse, streaming, offload, on_attend, compile, exact_tokens, cuda_graphs
+        kv_dtype,
+        block_size,
+        max_tokens,
+        sparse,
+        streaming,
+        offload,
+        on_attend,
+        compile,
+        exact_tokens,
+        cuda_graphs,
+        share,
     )
     if compile and options.needs_python:
         raise ValueError(
@@ -198,7 +213,9 @@ def _check_options(installed: Patch) -> None:
 def _rehearse(installed: Patch) -> None:
     """Run a prompt and one more token on the real cache, so that a model that cannot is refused now."""
     model, options = installed.model, installed.options
-    plain = replace(options, kv_dtype="auto", max_tokens=None, sparse=None, offload=None, on_attend=None, compile=False)
+    plain = replace(
+        options, kv_dtype="auto", max_tokens=None, sparse=None, offload=None, on_attend=None, compile=False, refine=0.0
+    )
     forward = PagedForward(installed, model, type(model).forward.__get__(model))
     installed.options = plain
     try:

@@ -1,6 +1,7 @@
 #include "cpu/attend/plan.h"
 
 #include <bit>
+#include <span>
 
 #include "cpu/threads.h"
 
@@ -24,6 +25,10 @@ constexpr int kMostBundledRows = 16;
 constexpr int64_t kShortTaskKeys = 512;
 // Aligned tiles meet the fewest blocks and centres. From this many keys on, that pays for one more tile.
 constexpr int64_t kFewestAlignedKeys = int64_t{16} * kTile;
+// Under `refine` each stretch of keys counts its own mass, so longer ones find fewer heavy keys. The first ones are
+// short, for a short sequence to have several tasks.
+constexpr int64_t kFirstStretchKeys = 2048;
+constexpr int64_t kMostStretchKeys = 8192;
 
 KeySource all_of(const VisibleKeys& ranges) {
   return {ranges, nullptr, 0, {0, ranges.size()}, ranges.recent.size() >= kFewestAlignedKeys};
@@ -33,7 +38,7 @@ KeySource listed_keys(const AttendParams& params, int64_t token, int list) {
   int64_t count = params.visible.size[2];
   while (count > 0 && params.visible(token, list, count - 1) < 0) --count;
   if (count == 0) return {};
-  return {{{}, {0, INT32_MAX}}, &params.visible(token, list, 0), params.visible.stride[2], {0, count}};
+  return KeySource::of_list(&params.visible(token, list, 0), params.visible.stride[2], count);
 }
 
 KeySource part_of(const AttendParams& params, const QueryBlock& queries, KeySource keys, bool on_copies) {
@@ -69,9 +74,38 @@ void add_tasks(const AttendParams& params, const QueryBlock& queries, const KeyS
   if (splits > 1) plan.merges.push_back(std::ssize(plan.tasks));
   for (int split = 0; split < splits; ++split) {
     keys.share = {split * each, lesser((split + 1) * each, count)};
-    plan.tasks.push_back({queries, keys, copies, split == 0, splits, plan.partial_rows});
+    plan.tasks.push_back({queries, keys, copies, split, splits, plan.partial_rows});
     if (splits > 1) plan.partial_rows += queries.rows();
   }
+  plan.keys_read += all.share.size() * queries.rows();
+}
+
+/// The stretch that holds `key`. It depends on nothing else, so neither do a query's heavy keys.
+KeyRange stretch_of(int64_t key) {
+  const int64_t size = clamped<int64_t>(std::bit_floor<uint64_t>(key), kFirstStretchKeys, kMostStretchKeys);
+  return {key / size * size, key / size * size + size};
+}
+
+/// A task for each stretch. The last come first, so that threads finish on short ones.
+void add_refined_tasks(const AttendParams& params, const QueryBlock& queries, const KeySource& all, Plan& plan) {
+  KeySource keys = part_of(params, queries, all, false);
+  const KeySource copies = part_of(params, queries, all, true);
+  fix_tiles(params, keys);
+  const VisibleKeys ranges = keys.ranges;
+  const int64_t first = std::ssize(plan.tasks);
+  for (int64_t end = greater<int64_t>(ranges.hull().end, 1); end > 0;) {
+    const KeyRange stretch = stretch_of(end - 1);
+    keys.ranges = ranges.within(stretch);
+    keys.share = {0, keys.ranges.size()};
+    plan.tasks.push_back(
+        {queries, keys, copies, static_cast<int>(std::ssize(plan.tasks) - first), 1, plan.partial_rows});
+    plan.partial_rows += queries.rows();
+    const VisibleKeys earlier = ranges.within({0, stretch.begin});
+    end = earlier.size() > 0 ? earlier.hull().end : 0;
+  }
+  for (Task& task : std::span(plan.tasks).subspan(first)) task.splits = plan.tasks.back().split + 1;
+  plan.merges.push_back(first);
+  plan.partial_rows += int64_t{kRefinedParts} * queries.rows();
   plan.keys_read += all.share.size() * queries.rows();
 }
 
@@ -126,7 +160,11 @@ void plan_ranges(const AttendParams& params, const Sequence& sequence, Plan& pla
       const auto tokens = static_cast<int>(lesser(each, sequence.new_tokens - start));
       const QueryBlock queries{sequence.index, sequence.first_token + start, tokens,
                                kv_head,        kv_head * params.group(),     params.group()};
-      add_tasks(params, queries, keys_for(params, queries), chunks * params.k_pool.heads, plan);
+      if (params.refine != 0.0f) {
+        add_refined_tasks(params, queries, keys_for(params, queries), plan);
+      } else {
+        add_tasks(params, queries, keys_for(params, queries), chunks * params.k_pool.heads, plan);
+      }
     }
   }
 }
@@ -173,10 +211,11 @@ KeySource keys_for(const QueryParams& params, const QueryBlock& queries) {
   return all_of(sequence.keys_to_read(earliest, earliest + queries.tokens - 1));
 }
 
-Plan plan_attention(const AttendParams& params) {
+Plan plan_attention(const AttendParams& params, const AttendParams* refined) {
   Plan plan;
   if (params.prefill.ends) plan.skippable.resize(params.paging.batch());
   for (int64_t seq = 0; seq < params.paging.batch(); ++seq) {
+    if (refined != nullptr && !refined->reads_originals(seq)) continue;
     const Sequence sequence(params.scoring, params.paging, seq);
     const int64_t first = std::ssize(plan.tasks);
     if (params.reads_list(seq)) {
@@ -188,6 +227,18 @@ Plan plan_attention(const AttendParams& params) {
       plan_ranges(params, sequence, plan);
       add_bundles(params, sequence, first, plan);
     }
+  }
+  return plan;
+}
+
+Plan plan_refined(const AttendParams& params) {
+  Plan plan;
+  for (int64_t seq = 0; seq < params.paging.batch(); ++seq) {
+    if (params.reads_originals(seq)) continue;
+    const Sequence sequence(params.scoring, params.paging, seq);
+    const int64_t first = std::ssize(plan.tasks);
+    plan_ranges(params, sequence, plan);
+    add_bundles(params, sequence, first, plan);
   }
   return plan;
 }

@@ -33,13 +33,17 @@ struct KeySource {
   int64_t list_stride = 0;
   KeyRange share;           // indices into the two ranges taken as one, or into the list
   bool is_aligned = false;  // the ranges are cut at multiples of kTile keys, and a tile is read where it starts
+
+  static KeySource of_list(const int32_t* list, int64_t stride, int64_t count) {
+    return {{{}, {0, INT32_MAX}}, list, stride, {0, count}};
+  }
 };
 
 struct Task {
   QueryBlock queries;
   KeySource keys;
   KeySource copies;         // those that the queries read from their copies
-  bool is_first = true;     // of its splits: that one reads the copies
+  int split = 0;            // the first one reads the copies
   int splits = 1;           // tasks that share these queries; they are neighbours in the plan
   int64_t partial_row = 0;  // where a task that has not all the keys leaves its rows
 };
@@ -61,11 +65,21 @@ struct Plan {
   std::vector<KeyRange> skippable;  // for each sequence, the span of its bundles' own
   int64_t partial_rows = 0;
   int64_t keys_read = 0;  // times query rows, as a measure of the work
+
+  int64_t task_of(const Bundle& bundle, int index) const {
+    return bundle.first + int64_t{index} * tasks[bundle.first].splits;
+  }
 };
+
+/// Under `refine`, the parts that a block of queries has after those of its tasks.
+constexpr int kRefinedParts = 2;
 
 /// How many tokens' queries one task takes.
 int tokens_per_task(int group);
 KeySource keys_for(const QueryParams& params, const QueryBlock& queries);
-Plan plan_attention(const AttendParams& params);
+/// Leaves out the sequences that `refined`, if given, refines.
+Plan plan_attention(const AttendParams& params, const AttendParams* refined);
+/// Those sequences. Each block of queries is among the merges.
+Plan plan_refined(const AttendParams& params);
 
 }  // namespace kvstore::cpu

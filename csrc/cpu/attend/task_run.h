@@ -26,8 +26,18 @@ class TaskRun {
                 side_by_side, values_.takes_integers()}),
         softmax_(queries_.rows) {
     const PackedScorer* packed = tiles_.scorer().packed();
-    if (packed != nullptr && packed->is_rough()) heavy_.emplace(queries_.rows);
+    if (packed != nullptr && packed->is_rough() && params.refine == 0.0f)
+      heavy_.emplace(queries_.rows, HeavyKeys::kCorrectedShare);
     std::fill_n(totals_.data(), int64_t{queries_.rows} * width, 0.0f);
+  }
+
+  /// Call before the first tile, to have the heavy keys left out and listed in `aside`. `exact` has each row's state
+  /// over its exact tokens.
+  void set_heavy_keys_aside(const SoftmaxState* exact, KeyLists& aside) {
+    heavy_.emplace(queries_.rows, params_.refine, exact);
+    tops_ = Buffer<Vec>(queries_.block.heads);
+    aside.resize(queries_.block.tokens);
+    aside_ = &aside;
   }
 
   /// Goes through its keys again, for the tiles that `filter` passes.
@@ -95,12 +105,27 @@ class TaskRun {
 
   template <Weights kWeights>
   __attribute__((noinline)) void fold(KeyRange band, Lookahead& ahead) {
+    if (aside_ != nullptr) return fold_light_keys<kWeights>(band, ahead);
     float* scores = tiles_.scores(band.begin);
     for (int64_t row = band.begin; row < band.end; ++row, scores += kTile) {
       if (kWeights == Weights::kExact) ahead.nudge();
       const auto missed = [&](int t) { return tiles_.scorer().packed()->missed(tiles_.tile().k, row, t); };
       const Vec top = heavy_ ? heavy_->correct(row, scores, softmax_, missed) : top_of_tile(scores);
       softmax_.fold<kWeights>(row, scores, top, totals(row), width_);
+    }
+  }
+
+  template <Weights kWeights>
+  KVSTORE_INLINE void fold_light_keys(KeyRange band, Lookahead& ahead) {
+    const int heads = queries_.block.heads;
+    std::vector<int32_t>* list = &(*aside_)[band.begin == 0 ? 0 : band.begin / heads];
+    for (int64_t first = band.begin; first < band.end; first += heads, ++list) {
+      heavy_->set_aside({first, first + heads}, tiles_.scores(first), softmax_, tiles_.tile().keys, *list,
+                        tops_.data());
+      for (int64_t row = first; row < first + heads; ++row) {
+        if (kWeights == Weights::kExact) ahead.nudge();
+        softmax_.fold<kWeights>(row, tiles_.scores(row), tops_[row - first], totals(row), width_);
+      }
     }
   }
 
@@ -128,6 +153,8 @@ class TaskRun {
   ScoredTiles tiles_;
   OnlineSoftmax softmax_;
   std::optional<HeavyKeys> heavy_;
+  KeyLists* aside_ = nullptr;
+  Buffer<Vec> tops_;  // of one token's rows, where heavy keys are set aside
   std::unique_ptr<TaskRun> copies_;
 };
 

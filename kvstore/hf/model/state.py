@@ -107,6 +107,7 @@ class Patch:
         with self.runtime.lock:
             edits = self.runtime.watcher.edits(model, since_built=bool(self.prefix_cache.directory))
         more = repr((edits, salt)) if edits or salt is not None else ""
+        more += f"refine={options.refine!r}" if options.refine else ""
         return hashlib.sha256(f"(Identity({own}), {repr(rest)[1:]}{more}".encode()).hexdigest()
 
 

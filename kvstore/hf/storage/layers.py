@@ -91,7 +91,12 @@ class PagedLayer(CacheLayerMixin):
             stop = row.length if spec.rule else slots
             with store.pools.lock:
                 k, v = store.caches[index].get(
-                    layer, row.tables[index].id, stop - int(real.sum()), stop, dtype=spec.dtype
+                    layer,
+                    row.tables[index].id,
+                    stop - int(real.sum()),
+                    stop,
+                    dtype=spec.dtype,
+                    originals=bool(store.caches[index].refine),
                 )
             stored = k if spec.latent else torch.cat((k, v), dim=-1)
             dense = stored.new_zeros(len(real), *stored.shape[1:])
