@@ -184,7 +184,7 @@ class Pool:
     def write(
         self, layer: int, step: Step, k: torch.Tensor, v: torch.Tensor | None, starts: torch.Tensor | None = None
     ) -> None:
-        """Store the step's tokens: at the end of each sequence, or from `starts` on and with no copies but originals."""
+        """Store the step's tokens: at the end of each sequence, or from `starts` on, with no copies but originals."""
         wants_grad = k.requires_grad or (v is not None and v.requires_grad)
         if wants_grad != self.wants_grad[layer]:
             self.wants_grad[layer] = wants_grad
