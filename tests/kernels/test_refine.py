@@ -112,7 +112,7 @@ def test_a_window_releases_the_originals_with_the_codes(backend, sink_tokens):
     (k, v), seq = batch.tokens(900), batch.cache.new_sequence()
     for start in range(0, 900, 100):
         batch.append(seq, k[start : start + 100], v[start : start + 100])
-    assert batch.cache.stats().used_blocks < 18
+    assert batch.cache.stats().used_blocks == -(-sink_tokens // 32) + 29 - (800 - 99 - 256) // 32
     for count in (1, 30):
         q = batch.queries(count)
         assert_attention(*batch.attend(seq, q), q, [(k, v)], [count], "f32", window=100, sink_tokens=sink_tokens)

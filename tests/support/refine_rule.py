@@ -39,6 +39,8 @@ def keys_from_originals(q, codes, exact, share, first_tokens=4, **options):
     for keys in stretches(length):
         own = rough[..., keys]
         tile_ends = (torch.arange(own.shape[-1]) // TILE * TILE + TILE - 1).clamp(max=own.shape[-1] - 1)
+        if options.get("window") and (sinks := options.get("sink_tokens", 0) - keys.start) > 0:
+            tile_ends[:sinks].clamp_(max=sinks - 1)  # the sink tokens end a tile
         heavy[..., keys] = own > share * (exact_mass + own.cumsum(-1)[..., tile_ends])
     by_group = heavy.unflatten(1, (kv_heads, -1)).any(2)
     return by_group.repeat_interleave(q.shape[1] // kv_heads, 1) | is_exact
