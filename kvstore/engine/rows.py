@@ -82,12 +82,6 @@ class Row:
             pool = self.store.pools.states
             return pool.gather(torch.from_numpy(slots_of([self.state])), {}) if pool else {}
 
-    def keep_states(self, states: Mapping[str, torch.Tensor]) -> None:
-        """Take a copy of recurrent `states`, each [1, ...], if the model has any."""
-        if pool := self.store.pools.states:
-            [self.state] = self.store.pools.new_slots(1)
-            pool.scatter(torch.from_numpy(slots_of([self.state])), states)
-
     def parts(self) -> list[tuple[Sequences, Sequence]]:
         """Its table in each of `Pools.parts`."""
         return [
@@ -167,6 +161,15 @@ class Row:
         for table in self.tables:
             if table.retrieval:
                 table.retrieval.importance.clear()
+
+
+def keep_states(rows: list[Row], states: Mapping[str, torch.Tensor]) -> None:
+    """Give each row a copy of its recurrent `states`, each [rows, ...], if the model has any."""
+    if pool := (pools := rows[0].store.pools).states:
+        holds = pools.new_slots(len(rows))
+        pool.scatter(torch.from_numpy(slots_of(holds)), states)
+        for row, hold in zip(rows, holds, strict=True):
+            row.state = hold
 
 
 @uninterrupted

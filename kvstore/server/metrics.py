@@ -28,3 +28,4 @@ class ServerMetrics(Collector):
             yield CounterMetricFamily("kvstore_steps", "Steps of the scheduler", stats.steps)
             yield CounterMetricFamily("kvstore_preemptions", "Answers set back by a full cache", stats.preemptions)
             yield GaugeMetricFamily("kvstore_cache_bytes", "Blocks of the running answers", stats.used_bytes)
+            yield GaugeMetricFamily("kvstore_original_bytes", "Their originals, under refine", stats.original_bytes)

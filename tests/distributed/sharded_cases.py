@@ -14,7 +14,8 @@ import torch.distributed as dist
 import kvstore
 from kvstore.distributed import ShardedKVCache
 from kvstore.retrieval.settings import budget_at
-from tests.support.accuracy import FORMATS, assert_same
+from tests.support import reference
+from tests.support.accuracy import FORMATS, assert_attention, assert_same, relative_rms
 from tests.support.backends import DEFAULT
 from tests.support.batch import Batch, ExactBatch
 from tests.support.random_options import NAMES, RandomOptions
@@ -228,6 +229,24 @@ def exact_tokens(group, shard, directory):
         sharded.given[loaded] = sharded.given[seq]
         sharded.append(loaded, *plain.tokens(10))
     sharded.check([12, 200, 200], precise=True)
+
+
+def refine(group, shard, directory):
+    """Token shards each count their own mass, which is less than the whole. So they miss no heavy key either."""
+    own, shape = directory / f"refined{dist.get_rank(group)}", {"heads": 6, "kv_heads": 3, "refine": True}
+    sharded, plain = (Batch(backend, [], "rot2", **shape) for backend in (Sharded(group, shard), DEFAULT))
+    (k, v), q = plain.tokens(1100), plain.queries(60)
+    k[[100, 400, 700]] += 14 / 8 * q[-1].unflatten(0, (3, 2)).sum(1)
+    sharded.add(k, v), plain.add(k, v)
+    assert_attention(*sharded.attend(0, q), q, [(k, v)], [60], "f32")
+    true = reference.attention(q[-1:], k, v)[0]
+    rough = relative_rms(reference.attention(q[-1:], *plain.stored()[0])[0], true)
+    assert 1e-6 < relative_rms(sharded.attend(0, q[-1:])[0], true) < rough / 20
+    assert sharded.cache.stats().original_bytes >= plain.cache.stats().original_bytes > 0
+    sharded.cache.save(directory / "sharded", 0)
+    plain.cache.save(own, 0)
+    assert (directory / "sharded").read_bytes() == own.read_bytes()
+    torch.testing.assert_close(sharded.attend(sharded.cache.load(own), q[-1:]), sharded.attend(0, q[-1:]))
 
 
 def on_disk(group, shard, directory):

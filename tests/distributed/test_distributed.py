@@ -86,6 +86,11 @@ def test_exact_tokens_are_those_of_the_whole_sequence(processes, ranks, shard, t
 
 
 @each_shard
+def test_shards_read_and_save_their_originals(processes, shard, tmp_path):
+    processes.run(cases.refine, shard, tmp_path)
+
+
+@each_shard
 def test_a_full_rank_raises_on_all_and_changes_nothing(processes, shard):
     processes.run(cases.one_rank_is_full, shard)
 

@@ -133,6 +133,7 @@ def test_settings_that_lose_nothing_have_no_kl(evaluate):
     ("flags", "saved"),
     [
         (["--kv-dtype", "bf16,f16"], ["used_bytes"]),
+        (["--kv-dtype", "rot4", "--refine"], ["used_bytes"]),
         (["--stream-window", 60], ["used_bytes"]),
         (["--sparse-budget", 384], ["decode_read_share"]),
         (["--prefill-mass", 0.5], ["prompt_read_share"]),
@@ -200,7 +201,7 @@ def test_a_mistake_gets_one_line_before_the_weights_are_loaded(evaluate, monkeyp
 def test_compare_reads_the_exact_cache_once_and_ends_with_lines_that_run(evaluate, monkeypatch):
     monkeypatch.setattr(advice, "_FEWEST_KEYS", 200)
     out, err = evaluate("--compare", "--tokens", 1100)
-    assert err.count("measuring exact") == 1 and err.count("measuring") == 6
+    assert err.count("measuring exact") == 1 and err.count("measuring") == 7
     assert re.search(r"(?m)^--sparse-budget 200 +\d\.\d+ .* \([\d.]+ to [\d.]+\).* loses$", out), out
     *_, fastest, _, _, smallest, flags = out.splitlines()
     assert "sparse" not in fastest + smallest + flags
@@ -210,15 +211,20 @@ def test_compare_reads_the_exact_cache_once_and_ends_with_lines_that_run(evaluat
 
 def test_advice_takes_no_loss_and_no_gain_within_the_spread():
     def scores(kl, answer_kl, facts, used_bytes, *spread):
-        own = {"kl": kl, "answer_kl": answer_kl, "facts_found": facts, "used_bytes": used_bytes}
+        own = {"kl": kl, "answer_kl": answer_kl, "facts_found": facts, "used_bytes": used_bytes, "original_bytes": 0}
         return SimpleNamespace(**own, found=[True] * 40, decode_spread=spread)
 
-    exact, narrow, four, sparse, sparser, both = advice.settings_for(8192)
+    exact, narrow, four, refined, sparse, sparser, both = advice.settings_for(8192)
     measured = {exact: scores(0, 0, 31, 100, 19, 21), narrow: scores(0.001, 0.002, 30, 53, 20.5, 24)}
     measured |= {four: scores(0.002, 0.1, 31, 30, 29, 30), sparser: scores(0.002, 0.002, 29, 100, 39, 40)}
     measured[both] = scores(0.01, 0.002, 31, 55, 49, 50)
     assert advice.advise(measured) == {"fastest": exact, "smallest": narrow}
     assert advice.advise(measured | {sparse: scores(0.002, 0.009, 31, 105, 25, 26)})["fastest"] == sparse
+    with_originals = scores(0.0002, 0.001, 31, 30, 28, 29)
+    with_originals.original_bytes = 100
+    assert advice.advise(measured | {refined: with_originals}) == {"fastest": refined, "smallest": narrow}
+    assert refined.call == 'kvstore.patch(model, kv_dtype="rot4", refine=True)'
+    assert refined.flags == "--kv-dtype rot4 --refine"
     assert (both.call, both.flags) == (
         'kvstore.patch(model, kv_dtype="q8_0", sparse=kvstore.Sparse(2048))',
         "--kv-dtype q8_0 --sparse-budget 2048",

@@ -27,7 +27,15 @@ def recorder(monkeypatch):
         yield own
 
 
-@pytest.mark.parametrize("options", [*OPTIONS.values(), {"kv_dtype": "rot4", "exact_tokens": 0}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        *OPTIONS.values(),
+        {"kv_dtype": "rot4", "exact_tokens": 0},
+        {"kv_dtype": "rot4", "exact_tokens": 2, "refine": 0.1},
+    ],
+    ids=str,
+)
 def test_one_recording_serves_beams_and_requests_that_join_and_leave(recorder, options):
     eager = patched("llama", cuda_graphs=False, **options)
     found, expected = beams(patched("llama", **options)), beams(eager)

@@ -47,11 +47,11 @@ def test_the_scheduler_and_a_folder_give_what_generate_does(tmp_path):
 def test_a_directory_holds_the_originals_and_serves_no_other_setting(tmp_path):
     text, runs, hits = tokens(1, 150), [], []
     for options in (REFINED, REFINED, REFINED | {"refine": False}):
-        prefixes = kvstore.PrefixCache(directory=tmp_path)
+        prefixes = kvstore.PrefixCache(2**26, directory=tmp_path)
         runs.append(run(patched("llama", **options, prefix_cache=prefixes), text))
         assert prefixes.flush()
         hits.append(prefixes.stats().hit_tokens)
-    assert hits == [0, 149, 0]
+    assert hits == [0, 128, 0]
     assert_same_run(runs[1], runs[0])
 
 

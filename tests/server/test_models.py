@@ -50,6 +50,10 @@ def test_the_default_cache_takes_what_the_weights_and_prefixes_leave():
     count = loading.default_max_tokens(model, {}, model.get_memory_footprint() + free, prefixes)
     token_bytes = PagedCache(patch(model)).prefill(model, tokens(64)).stats().used_bytes // 64
     assert count * token_bytes == 0.75 * free - prefixes
+    refined = {"kv_dtype": "rot4", "refine": True}
+    stats = PagedCache(patch(model, **refined)).prefill(model, tokens(32)).stats()
+    blocks = (0.75 * free - prefixes) // (stats.used_bytes + 32 * token_bytes)
+    assert loading.default_max_tokens(model, refined, model.get_memory_footprint() + free, prefixes) == 32 * blocks
     with pytest.raises(MemoryError, match="--max-tokens"):
         loading.default_max_tokens(model, {}, model.get_memory_footprint(), prefixes)
 

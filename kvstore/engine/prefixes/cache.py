@@ -110,8 +110,8 @@ class PrefixCache:
                 break
             stored = Stored(self.directory, pools, text)
             longer, branch = stored.longest(unit, row.length), max(branch, stored.shared())
-            if not longer or (loaded := stored.load(longer, row)):
-                row = loaded if longer and loaded else row
+            if loaded := stored.load(longer, row) if longer else row:  # or a file was damaged, and is now gone
+                row = loaded
                 break
         row.record(0, ids[: row.length].tolist(), digests[: row.length].tolist())
         pools.collect()

@@ -113,6 +113,10 @@ class Directory:
         return sorted(found)
 
     def used_bytes(self) -> int:
+        """The folder is listed only if someone else has changed it."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.path.stat().st_mtime_ns == self._left_at:
+                return self._used
         return sum(size for _, size, _ in self._files())
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ import torch
 from kvstore.engine.pools import Pools, Store
 from kvstore.engine.prefixes.directory import Directory
 from kvstore.engine.prefixes.text import Text, common_length, longest_start
-from kvstore.engine.rows import Row
+from kvstore.engine.rows import Row, keep_states
 from kvstore.files.blocks import Piece, export_piece, import_pieces
 from kvstore.files.container import Tensors, within
 
@@ -113,7 +113,7 @@ class Stored:
                 import_pieces(owner, table, length, found)
             row.record(0, [0] * length)
             row.length = length
-            row.keep_states(within(end or {}, "recurrent."))
+            keep_states([row], within(end or {}, "recurrent."))
             return row.fork(store=twin.store)
 
     def save(self, checkpoint: Row) -> bool:

@@ -10,7 +10,7 @@ import torch
 from kvstore.engine.checkpoints import worth_saving
 from kvstore.engine.identity import OFFLOADED, PER_CALL, Identity
 from kvstore.engine.pools import Pools, Store
-from kvstore.engine.rows import PAD, UNKNOWN, Row
+from kvstore.engine.rows import PAD, UNKNOWN, Row, keep_states
 from kvstore.errors import CacheFullError, CorruptFileError, checked_int
 from kvstore.files.container import FilePath, Tensors, checked_path, expect_tensor, read_file, write_file
 from kvstore.files.layers import join_layers
@@ -159,11 +159,12 @@ def _load_rows(store: Store, tensors: Tensors, entry: dict[str, Any], identity: 
     for number, row in enumerate(rows + earlier):
         prefix, count, place = ("", len(rows), number) if number < len(rows) else (f"row.{number}.", 1, 0)
         if row.length and (states := store.pools.layout.states):
-            row.keep_states(
+            keep_states(
+                [row],
                 {
                     name: _state(tensors, f"{prefix}recurrent.{name}", count, like)[place:]
                     for name, like in states.items()
-                }
+                },
             )
     for row, fields in zip(earlier, checkpoints, strict=True):
         row.is_branch = bool(fields["parting"])

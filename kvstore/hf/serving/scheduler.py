@@ -11,7 +11,7 @@ from kvstore.engine.plan import Plan
 from kvstore.engine.pools import Pools, Store
 from kvstore.engine.prefixes.text import Text
 from kvstore.engine.requests import Request
-from kvstore.engine.rows import Row, release
+from kvstore.engine.rows import Row, keep_states, release
 from kvstore.engine.sampler import Sample
 from kvstore.engine.scheduler import Engine
 from kvstore.errors import CacheFullError, UnsupportedModelError, checked_int
@@ -168,5 +168,5 @@ def _start_from(cache: Any, patch: Patch, pools: Pools, prompt: torch.Tensor, mo
         vars(copied).update(vars(start), store=spare, tables=copied.tables)
         for owner, source, table in zip(spare.owners, start.store.owners, start.tables, strict=True):
             copied.tables.append(import_sequence(owner, export_sequence(source, table)))
-        copied.keep_states(start.states())
+        keep_states([copied], start.states())
         return copied

@@ -9,7 +9,7 @@ import torch
 
 from kvstore.engine.layout import States
 from kvstore.engine.pools import Pools, Store
-from kvstore.engine.rows import Row, release, slots_of
+from kvstore.engine.rows import Row, keep_states, release
 from kvstore.engine.runner import Runner
 from kvstore.hf import compat
 from kvstore.hf.model.state import Patch
@@ -96,11 +96,8 @@ class CacheRunner(Runner):
         self.measure()
         with (pools := self.store.pools).lock:
             if has_states and pools.states and rows:
-                holds = pools.new_slots(len(rows))
-                pools.states.scatter(torch.from_numpy(slots_of(holds)), self.get_states())
-                for row, hold in zip(rows, holds, strict=True):
-                    row.state = hold
-                self.loaded = [*holds], torch.is_inference_mode_enabled()
+                keep_states(rows, self.get_states())
+                self.loaded = [row.state for row in rows], torch.is_inference_mode_enabled()
             self.load_states(rows)
             release(pools, old)
 
