@@ -85,6 +85,7 @@ class Pools:
         self.needs_checkpoints = bool(self.states) or any(part.window for part in self.parts)  # to roll back far
         self._reserve(prefix_bytes)
         self.staging: dict[torch.device, Staging] = {}  # of decode steps, whose addresses a graph holds
+        self.has_model: Callable[[], bool] = lambda: True  # without one, no request can come for their prefixes
         self.in_pass, self.graphs = False, Graphs()
         self._frees: dict[weakref.ref[object], Callable[[], None]] = {}
         self.dropped: list[weakref.ref[object]] = []

@@ -220,7 +220,11 @@ class Engine:
     @uninterrupted
     def _fail(self, request: Request, error: Exception) -> None:
         """End a request by its own fault. The error keeps its type, and gains the request's number."""
-        error.args, vars(error)["request"] = (f"request {request.number}: {error}",), request.number
+        message = str(error).removeprefix(f"request {vars(error).get('request')}: ")
+        if "request" in vars(error):  # one object was raised again, and may still wait to be reported
+            raised, error = error, type(error).__new__(type(error)).with_traceback(error.__traceback__)
+            vars(error).update(vars(raised))
+        error.args, vars(error)["request"] = (f"request {request.number}: {message}",), request.number
         if request.number in self._open:
             self._errors[request.number] = error
             self._failed.append(request.number)

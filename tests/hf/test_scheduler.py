@@ -235,6 +235,21 @@ def test_generate_batch_finishes_the_other_prompts_before_it_raises():
     assert raised.value.results[::2] == [alone(reference, prompt, max_new_tokens=4) for prompt in PROMPTS[:3:2]]
 
 
+def test_two_requests_that_raise_one_exception_each_get_their_number():
+    scheduler, error, found = Scheduler(twins("llama")[1]), ZeroDivisionError("shared"), []
+
+    def refuse(_ids, _scores):
+        raise error
+
+    for prompt in PROMPTS[:2]:
+        scheduler.add(prompt, 2, logits_processor=[refuse])
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError) as raised:
+            drain(scheduler) if len(scheduler) else scheduler.step()
+        found.append((raised.value.request, str(raised.value)))
+    assert sorted(found) == [(0, "request 0: shared"), (1, "request 1: shared")]
+
+
 @pytest.mark.parametrize(
     "options",
     [{"bad_words_ids": [[500]]}, {"forced_eos_token_id": 500}, {"do_sample": True, "seed": "x"}, {"num_beams": 0}],

@@ -2,12 +2,15 @@
 
 import copy
 import errno
+import gc
 import os
 import random
 import sys
 import types
+import weakref
 from functools import wraps
 
+import peft
 import pytest
 import torch
 import transformers
@@ -86,6 +89,33 @@ def test_an_edited_model_neither_takes_the_old_keys_nor_gives_its_own(name, on_d
         edit(each)
     assert [hits(model, reference, prefixes) for _ in range(2)] == [0, 64]
     assert hits(kvstore.patch(build(family), prefix_cache=prefixes), build(family), prefixes) == 64 * on_disk
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda own: own.lora_variant.clear(), lambda own: own.lora_dropout.update({"default": torch.nn.Tanh()})]
+)
+def test_an_edit_inside_an_adapter_layer_takes_no_old_keys(edit):
+    config = peft.LoraConfig(r=4, target_modules=["k_proj"], init_lora_weights=False, use_dora=True)
+    reference, prefixes = peft.get_peft_model(build("llama"), config).eval(), PrefixCache(ROOMY)
+    model = kvstore.patch(copy.deepcopy(reference), prefix_cache=prefixes)
+    assert [hits(model, reference, prefixes) for _ in range(2)] == [0, 64]
+    for each in (model, reference):
+        edit(layer(each.get_base_model()).self_attn.k_proj)
+    assert [hits(model, reference, prefixes) for _ in range(2)] == [0, 64]
+
+
+def test_a_prefix_cache_lets_go_of_the_pools_of_a_model_that_is_gone_or_patched_again(tmp_path):
+    prefixes, pools = PrefixCache(ROOMY, directory=tmp_path), []
+    for patches in (1, 2):
+        model = build("llama", seed=patches)
+        for _ in range(patches):
+            run(kvstore.patch(model, prefix_cache=prefixes), TEXT)
+            pools.append(weakref.ref(patch_of(model).runtime.pools()))
+        gc.collect()
+    run(model, TEXT)
+    gc.collect()
+    assert [each() is not None for each in pools] == [False, False, True]
+    assert hits(kvstore.patch(build("llama", seed=1), prefix_cache=prefixes), build("llama", seed=1), prefixes) == 64
 
 
 def test_a_module_of_the_callers_needs_a_salt_and_its_tensors_count():

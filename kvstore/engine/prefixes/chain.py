@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -110,6 +111,7 @@ class Chain:
 
     def __init__(self) -> None:
         self.used_bytes = 0
+        self._pools = WeakSet[Pools]()  # that links are of
         self._links: dict[tuple[Pools, bytes], Link] = {}  # roots and whole blocks, by their hash
         # Ends, and links with blocks that only an end needs. Any other link goes with its last child.
         self._used: OrderedDict[Link, None] = OrderedDict()  # the least recently used first
@@ -159,6 +161,7 @@ class Chain:
 
     def _add(self, text: Text, checkpoint: Row) -> list[Link]:
         pools, size, length = checkpoint.store.pools, text.block_size, checkpoint.length
+        self._pools.add(pools)
         path, fresh = [self._link(pools, text, None, 0)], []
         for stop in [*range(size, length, size), length]:
             partial = self._end(path[-1], text.tail(stop)) if stop % size else None
@@ -221,6 +224,11 @@ class Chain:
 
     def overflow(self, max_bytes: int) -> Iterator[Link]:
         """Drop links until the rest fit, and yield each just before it goes."""
+        if orphans := {pools for pools in self._pools if not pools.has_model()}:  # one link would keep all their memory
+            self._pools -= orphans
+            for link in [link for link in self._used if link.pools in orphans]:
+                yield link
+                self._drop(link)
         is_due = False  # an end takes along the links that only it needed
         while self._used:
             link = next(iter(self._used))

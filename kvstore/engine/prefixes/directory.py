@@ -41,12 +41,12 @@ class Directory:
         self._owner = os.geteuid()
         with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=self.path) as probe:
             self._owner = os.fstat(probe.fileno()).st_uid  # some mounts give new files another
-        if max_bytes is None:
-            max_bytes = max(used := self.used_bytes(), (used + shutil.disk_usage(self.path).free) // 2)
-        self.max_bytes = max_bytes
         # What the last writer of this process left, which holds while the folder has that time of modification:
         self._left_at, self._used = 0, 0
         self._oldest: list[tuple[int, int, str]] = []  # a heap of `_files`, whose times may since have moved on
+        if max_bytes is None:
+            max_bytes = max(used := self.used_bytes(), (used + shutil.disk_usage(self.path).free) // 2)
+        self.max_bytes = max_bytes
 
     def _is_own(self, status: os.stat_result) -> bool:
         """A link or another user's file is neither trusted nor touched."""

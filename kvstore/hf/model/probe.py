@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -194,6 +195,11 @@ def probe(model: Any) -> Layout:
         return _observe_layout(model)
 
 
+def _serves(patch: weakref.ref[Patch], pools: weakref.ref[Pools]) -> bool:
+    own = patch()
+    return own is not None and own.active and own.runtime.pools() is pools()
+
+
 def current_pools(patch: Patch) -> Pools:
     """Those for the model as it now is. A forked child gets its own, as its parent's may lie in a shared file."""
     runtime, options = patch.runtime, patch.options
@@ -204,6 +210,7 @@ def current_pools(patch: Patch) -> Pools:
             pools = Pools(
                 patch.layout, options, runtime.lock, patch.prefix_cache.max_bytes if patch.prefix_cache else 0
             )
+            pools.has_model = partial(_serves, weakref.ref(patch), weakref.ref(pools))
             is_reserved = options.cuda_graphs and options.max_tokens and patch.model.device.type != "cpu"
             runtime.pools, runtime.kept_pools = weakref.ref(pools), pools if options.compile or is_reserved else None
         return pools

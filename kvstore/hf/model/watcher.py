@@ -78,7 +78,18 @@ def _describe(layer: Any) -> str:
         return ""
     scaling = getattr(layer, "scaling", None)
     names = sorted(getattr(layer, "merged_adapters", None) or layer.active_adapters)
-    return ", ".join(f"{name} x{scaling.get(name)}" if isinstance(scaling, dict) else name for name in names)
+    scaled = (f"{name} x{scaling.get(name)}" if isinstance(scaling, dict) else name for name in names)
+    return ", ".join(text + _edits(layer, name) for name, text in zip(names, scaled, strict=True))
+
+
+def _edits(layer: Any, adapter: str) -> str:
+    """What was done to an adapter's modules since PEFT built them; empty if nothing was."""
+    dropouts, edits = getattr(layer, "lora_dropout", ()), ""
+    if adapter in dropouts and type(dropouts[adapter]) not in (torch.nn.Dropout, torch.nn.Identity):
+        edits += f" after {dropouts[adapter]!r}"
+    if getattr(layer, "use_dora", {}).get(adapter) and adapter not in getattr(layer, "lora_variant", [adapter]):
+        edits += " without DoRA"
+    return edits
 
 
 class Watcher:
