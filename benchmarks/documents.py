@@ -1,7 +1,10 @@
 """A trial's document, read once with an exact cache and kept on disk, as that takes minutes."""
 
+import copy
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import kvstore
 from kvstore.evaluation.chat import ChatTurn
@@ -27,3 +30,23 @@ def stored_anew(model: Any, trial: Trial, document: Any) -> PagedCache:
     cache = PagedCache.from_dynamic(document, model)
     cache.runner.rows[0].record(0, trial.document)
     return cache.prefill(model, trial.document)
+
+
+def keys_after(model: Any, cache: PagedCache, ids: list[int]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each layer's keys and values for a prompt that follows what `cache` holds. The layers must be of one kind."""
+    runner = copy.deepcopy(cache).prefill(model, [*cache.runner.rows[0].ids, *ids], progress=False).runner
+    (own,), (table,) = runner.store.caches, runner.rows[0].tables
+    return [own.get(layer, table.id, cache.get_seq_length()) for layer in range(own.num_layers)]
+
+
+def followed_by(cache: PagedCache, ids: list[int], layers: list[tuple[torch.Tensor, torch.Tensor]]) -> PagedCache:
+    """A fork of `cache` that also holds a prompt whose keys and values are known."""
+    fork = copy.deepcopy(cache)
+    (own,), (row,) = fork.runner.store.caches, fork.runner.rows
+    step = own.extend([row.tables[0].id], [len(ids)])
+    for layer, pair in enumerate(layers):
+        own.update(layer, step, *pair)
+    row.record(row.length, ids)
+    row.length = fork.prompt_length = len(row.ids)
+    fork.runner.measure()
+    return fork

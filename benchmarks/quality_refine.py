@@ -1,16 +1,21 @@
 """What `refine` and `compensate` give back, over several seeds of hidden facts.
 
-Each document is read once, exactly. So it is under `refine` and `sparse`, but that flatters plain `q8_0` and `rot4`.
+Each document and question is read once, exactly. So they are under `refine` and `sparse`, but that flatters plain `q8_0`
+and `rot4`. The document is read in the model's dtype and the rest in float32, as bf16's own rounding has a KL of about 0.002.
 """
 
+import copy
+from dataclasses import replace
 from statistics import mean
 
+import torch
+
 import kvstore
-from benchmarks.documents import read_document, stored_anew
+from benchmarks.documents import followed_by, keys_after, read_document, stored_anew
 from benchmarks.quality import load, make_parser, save
 from benchmarks.quality_long import MODEL
 from benchmarks.suite import Suite
-from kvstore.evaluation.measure import measure_after
+from kvstore.evaluation.measure import answer_logits, measure_after
 from kvstore.evaluation.scores import Scores, compare
 
 SETTINGS = {
@@ -24,19 +29,24 @@ SETTINGS = {
 MOST_KL = {"refined-rot4": (0.0005, 0.002), "refined-rot4-rot2": (0.002, 0.01)}  # on the text, and on the answers
 
 
+@torch.no_grad()
 def main() -> None:
     parser = make_parser(__doc__, tokens=16_384, model=MODEL)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="exact always runs")
     options = parser.parse_args()
-    model, tokenizer, tokens = load(options, "auto")
+    reader, tokenizer, tokens = load(options, "auto")
+    model = copy.deepcopy(reader).float()
     scores: dict[str, list[Scores]] = {name: [] for name in ("exact", *options.only)}
     for seed in options.seeds:
-        trial, document = read_document(model, tokenizer, tokens, seed, options.out)
-        runs = {}
+        trial, document = read_document(reader, tokenizer, tokens, seed, options.out)
+        runs, asked = {}, []
         for name, found in scores.items():
             cache = stored_anew(kvstore.patch(model, **SETTINGS.get(name, {})), trial, document)
-            runs[name] = measure_after(model, trial, cache, timed_steps=1, progress=False)
+            asked = asked or [(each, keys_after(model, cache, each.prompt)) for each in trial.questions]
+            answers = [answer_logits(model, followed_by(cache, each.prompt, keys), each) for each, keys in asked]
+            text = measure_after(model, replace(trial, questions=[]), cache, timed_steps=1, progress=False)
+            runs[name] = replace(text, trial=trial, answer_logits=answers)
             found.append(own := compare(runs[name], runs["exact"]))
             print(f"  seed {seed}  {name:<20}KL {own.kl:.5f}, {own.answer_kl:.5f}  facts {own.marks}", flush=True)
 

@@ -163,12 +163,23 @@ void of_copies(const Check& check) {
   }
 }
 
+/// Exact keys are read in two ranges, which may span keys that no query sees.
+void check_exact_blocks(const AttendParams& params, int64_t seq) {
+  const Sequence sequence(params.scoring, params.paging, seq);
+  if (params.reads_list(seq) || sequence.new_tokens == 0 || (params.refine != 0.0f && params.reads_originals(seq)))
+    return;
+  const VisibleKeys seen = sequence.keys_to_read(sequence.first_new_key(), sequence.length - 1);
+  const VisibleKeys read = sequence.part_of(seen, sequence.first_token, sequence.new_tokens, true);
+  check_blocks(params.paging, seq, read.sinks);
+  check_blocks(params.paging, seq, read.recent);
+}
+
 void check_copies(const AttendParams& params, int64_t seq) {
   const Ints<2>& bounds = params.scoring.exact.bounds;
   const Paging& paging = params.copies.paging;
   const int64_t length = paging.lengths(seq);
   require(bounds(seq, 0) >= 0 && bounds(seq, 1) >= 0, "exact_bounds[", seq, "] cannot be negative");
-  if (params.copies.are_originals) return;
+  if (params.copies.are_originals) return check_exact_blocks(params, seq);
   of_copies([&] {
     check_length(paging, seq);
     check_blocks(paging, seq, {0, lesser<int64_t>(bounds(seq, 0), length)});

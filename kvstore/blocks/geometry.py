@@ -61,9 +61,13 @@ class Geometry:
     def is_quantized(self) -> bool:
         return any(name not in FLOAT_DTYPES for name in self.formats)
 
+    def copies_as_given(self, name: str) -> bool:
+        """Whether copies of what is stored in that format have the dtype of their tokens."""
+        return bool(self.refine) or name not in FLOAT_DTYPES
+
     def of_copies(self, dtype: torch.dtype = torch.float32) -> "Geometry":
-        """That of the exact copies, which have `dtype` where the format is quantized."""
-        keys, values = (name if name in FLOAT_DTYPES else parse_kv_dtype(dtype)[0] for name in self.formats)
+        """That of the exact copies, which have `dtype` where the format is quantized. Originals always do."""
+        keys, values = (parse_kv_dtype(dtype)[0] if self.copies_as_given(name) else name for name in self.formats)
         return replace(self, formats=(keys, values), selector="", anchors=0, exact_tokens=0, refine=0.0)
 
     @property

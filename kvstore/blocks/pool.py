@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .. import _C
+from ..errors import CacheFullError
 from ..interrupts import uninterrupted
 from ..native.formats import GROUP_CHANNELS, HEADER_TOKENS
 from ..native.operators import call, mark_dynamic, mark_static
@@ -122,8 +123,15 @@ class Pool:
     @uninterrupted
     def _retype_copies(self, copies: "Pool", dtype: torch.dtype) -> None:
         new = self.beside(self.geometry.of_copies(dtype))
-        moves = not self.awaits_tokens and self.device.type != "cpu"  # a static step sees that by their growth
-        new.reserve(copies.blocks + moves, exactly=copies.is_capped)
+        blocks, is_capped = copies.blocks, copies.is_capped
+        if self.awaits_tokens:  # they hold nothing, and their room may be needed
+            vars(copies).update(vars(self.beside(copies.geometry)), allocator=copies.allocator)
+        try:  # on a GPU, a static step sees by their growth that they moved
+            new.reserve(blocks + (not self.awaits_tokens and self.device.type != "cpu"), exactly=is_capped)
+        except CacheFullError:
+            del new
+            copies.reserve(blocks, exactly=is_capped)
+            raise
         for sources, targets in () if self.awaits_tokens else zip(copies.storage, new.storage, strict=False):
             for source, target in zip(sources, targets, strict=True):
                 if source is not None and target is not None:

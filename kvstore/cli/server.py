@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -50,7 +51,7 @@ def _load_processor(name: str, config: Any, tokenizer: Any) -> Any:
 def default_max_tokens(model: Any, options: dict[str, Any], host_bytes: int, prefix_bytes: int) -> int | None:
     """What fits beside the weights and the prefixes. `host_bytes` were free before the weights were loaded."""
     offload = options.get("offload")
-    if offload not in (None, "cpu"):
+    if (on_disk := offload not in (None, "cpu")) and not options.get("refine"):
         return None  # a cap would claim all its room on the disk at once
     one_block: dict[str, Any] = {"block_size": _BLOCK_TOKENS, "exact_tokens": 0, "compile": False}
     patch(model, **options | one_block)
@@ -58,7 +59,9 @@ def default_max_tokens(model: Any, options: dict[str, Any], host_bytes: int, pre
     whole = stats.used_bytes + stats.original_bytes
     # The free bytes of each memory, with a block's bytes there.
     if model.device.type == "cpu":
-        memories = [(host_bytes - model.get_memory_footprint(), whole)]
+        memories = [(host_bytes - model.get_memory_footprint(), stats.used_bytes if on_disk else whole)]
+        if on_disk:  # the cap claims its room there at once, so it takes a quarter
+            memories.append((shutil.disk_usage(str(offload)).free // 3, stats.original_bytes))
     elif offload and stats.original_bytes:
         memories = [(torch.cuda.mem_get_info(model.device)[0], stats.used_bytes), (host_bytes, stats.original_bytes)]
     else:

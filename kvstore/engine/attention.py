@@ -161,7 +161,8 @@ def _store_encoded(plan: Plan, index: int, layer: int, k: Tensor, v: Any) -> Non
     cache, seqs = plan.caches[index], [row.tables[index].id for row in plan.batch.rows]
     if index not in plan.steps:
         plan.encoded[index] = cache.extend(seqs, [k.shape[2]] * len(seqs))
-        plan.steps[index] = cache.view(seqs, plan.batch.counts)
+        decode = [past >= end for past, end in zip(plan.batch.past, plan.batch.prompt_ends, strict=True)]
+        plan.steps[index] = cache.view(seqs, plan.batch.counts, decode=decode)
     cache.update(layer, plan.encoded[index], *(x.transpose(1, 2).flatten(0, 1) for x in (k, v)))
 
 

@@ -31,6 +31,11 @@ class Options:
     refine: float  # 0 for none
 
     @property
+    def decodes_differently(self) -> bool:
+        """Whether a token's keys depend on its being in the prompt or after it."""
+        return bool(self.sparse or self.refine)
+
+    @property
     def needs_python(self) -> str | None:
         """The first setting that no graph of a step can hold."""
         given = [name for name in ("on_attend", "offload") if getattr(self, name) is not None]

@@ -79,6 +79,11 @@ def _decode(model: Any, cache: PagedCache, ids: list[int]) -> torch.Tensor:
 
 def _answer(model: Any, cache: PagedCache, document: list[int], question: Question) -> torch.Tensor:
     cache.prefill(model, document + question.prompt, progress=False)
+    return answer_logits(model, cache, question)
+
+
+def answer_logits(model: Any, cache: PagedCache, question: Question) -> torch.Tensor:
+    """`cache` ends with the question's prompt."""
     return _decode(model, cache, question.lead + question.code[:-1])[-len(question.code) :].to("cpu", copy=True)
 
 

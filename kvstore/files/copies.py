@@ -38,21 +38,27 @@ def with_copies(sequences: Sequences, tensors: Tensors, length: int, released: r
     first = min(FIRST_TOKENS, released.start) if released else FIRST_TOKENS
     gap = range(first, max(sequences.unneeded(length).stop, released.stop)) or range(0)
     copies = {GAP: gap_tensor(gap)}
-    for name, source in zip(COPIES[: len(sequences.pool.layouts)], ORIGINALS, strict=False):
+    for name, source, own in zip(
+        COPIES[: len(sequences.pool.layouts)], ORIGINALS, sequences.pool.geometry.formats, strict=False
+    ):
         saved = expect_tensor(tensors, source, None, (None, None, length - len(released), None))
+        if own in FLOAT_DTYPES:  # its copies are in that format, which may have clipped
+            saved = expect_tensor(tensors, source.removeprefix("original_"), None, tuple(saved.shape))
         copies[name] = torch.cat([saved[:, :, : gap.start], saved[:, :, gap.stop - len(released) :]], 2)
     return {**tensors, **copies}
 
 
-def _of_quantized(tensors: Tensors, geometry: Geometry, names: tuple[str, str] = COPIES) -> list[torch.Tensor]:
+def _as_given(tensors: Tensors, geometry: Geometry, names: tuple[str, str] = COPIES) -> list[torch.Tensor]:
     """The saved copies whose dtype is that of their tokens, and not a format's."""
-    found = (tensors.get(name) for name, own in zip(names, geometry.formats, strict=True) if own not in FLOAT_DTYPES)
+    found = (
+        tensors.get(name) for name, own in zip(names, geometry.formats, strict=True) if geometry.copies_as_given(own)
+    )
     return [saved for saved in found if isinstance(saved, torch.Tensor) and saved.dtype in FLOAT_DTYPES.values()]
 
 
 def make_room(pool: Pool, tensors: Tensors) -> None:
     """Copies of another dtype widen the pool's only if they must. Release 0.1 saved those of bf16 tokens as f16."""
-    for saved in _of_quantized(tensors, pool.geometry, ORIGINALS if pool.originals else COPIES):
+    for saved in _as_given(tensors, pool.geometry, ORIGINALS if pool.originals else COPIES):
         is_same = saved.dtype == pool.copy_dtype
         if (
             pool.awaits_tokens
@@ -70,7 +76,7 @@ def checked_gap(tensors: Tensors, geometry: Geometry, length: int, kv_heads: int
     if not 0 <= start <= stop <= length or start > FIRST_TOKENS:
         raise CorruptFileError(f"{GAP} is {[start, stop]}, but must start by {FIRST_TOKENS} and end by {length}")
     sizes = geometry.head_dim, geometry.v_head_dim
-    dtype = next((saved.dtype for saved in _of_quantized(tensors, geometry)), torch.float32)
+    dtype = next((saved.dtype for saved in _as_given(tensors, geometry)), torch.float32)
     for name, layout, size in zip(COPIES, geometry.of_copies(dtype).layouts, sizes, strict=False):
         expect_tensor(tensors, name, layout.dtype, (geometry.num_layers, kv_heads, length - (stop - start), size))
     return range(start, stop) or range(0)

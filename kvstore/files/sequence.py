@@ -89,8 +89,6 @@ def import_sequence(sequences: Sequences, tensors: Tensors, twin: Sequence | Non
     start -= 0 if twin and start == length == twin.length else start % pool.block_size
     start = start if twin and start > gone.stop else 0
 
-    if pool.copies:
-        make_room(pool, tensors)
     sequence = sequences.create()
     try:
         if twin and start:
@@ -99,6 +97,8 @@ def import_sequence(sequences: Sequences, tensors: Tensors, twin: Sequence | Non
         sequence.length, sequence.released = length, len(gone) // pool.block_size
         if saved_gone and saved_gone.start < gone.start:
             sequence.hole_start, sequences.has_holes = saved_gone.start, True
+        if pool.copies and length:
+            make_room(pool, tensors)
         import_copies(sequences, sequence, tensors, gap, twin, start)
         if not start:
             scatter_tokens(pool, sequence.blocks, flat, range(min(saved_gone.start, gone.start)))

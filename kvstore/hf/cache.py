@@ -65,7 +65,7 @@ class PagedCache(DynamicCache):
 
     @property
     def prompt_length(self) -> int | None:
-        """The slot from which queries are sparse. `generate` and `prefill` set it; under None, lone tokens are."""
+        """The slot from which queries decode. `generate` and `prefill` set it; under None, lone tokens do."""
         return self.runner.prompt_length
 
     @prompt_length.setter

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import weakref
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,32 @@ def test_a_file_holds_the_originals(tmp_path, options):
         assert_same(decode(other, other.load(path)), decode(cache, seq))
     plain = make(refine=False, **options)
     assert_same(decode(plain, plain.load(path)), decode(plain, fill(plain, tokens(900))))
+
+
+def test_a_float_format_has_originals_too_and_its_file_serves_exact_tokens(tmp_path):
+    cache, plain = make(kv_dtype=("f16", "rot4")), make(kv_dtype=("f16", "rot4"), refine=False)
+    seq = fill(cache, given := torch.randn(2, 2, 400, 2, 64))
+    assert_same(cache.get(1, seq, originals=True), tuple(given[1]))
+    cache.save(tmp_path / "saved", seq)
+    assert_same(decode(plain, plain.load(tmp_path / "saved")), decode(plain, fill(plain, given)))
+
+
+def test_a_sequence_that_is_empty_or_does_not_fit_widens_nothing():
+    cache, wide = make(max_tokens=128), make()
+    cache.import_sequence(wide.export_sequence(wide.new_sequence()))
+    fill(cache, tokens(32))
+    with pytest.raises(kvstore.CacheFullError):
+        cache.import_sequence(wide.export_sequence(fill(wide, torch.randn(2, 2, 300, 2, 64))))
+    assert cache.stats().original_bytes == tokens(32).nbytes
+
+
+def test_the_first_tokens_get_the_room_of_the_file_that_waited_for_them(tmp_path, monkeypatch):
+    cache = make(offload=tmp_path, max_tokens=128)
+    waiting, allocate = weakref.ref(cache.pool.originals._file), kvstore.blocks.disk._allocate
+    monkeypatch.setattr("kvstore.blocks.disk._allocate", lambda *room: waiting() or allocate(*room) or freed.append(1))
+    freed = []
+    fill(cache, tokens(32, torch.float16))
+    assert len(freed) == 4
 
 
 def test_a_file_without_originals_is_refused(tmp_path):

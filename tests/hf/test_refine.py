@@ -5,7 +5,7 @@ import torch
 
 import kvstore
 from kvstore.hf import PagedCache, Scheduler
-from tests.hf.models import DECODERS, assert_close, assert_same_run, left_padded, patched, run, stock, tokens
+from tests.hf.models import DECODERS, assert_close, assert_same_run, build, left_padded, patched, run, stock, tokens
 from tests.hf.test_scheduler import drain
 
 ALL_HEAVY = {"kv_dtype": "rot2", "exact_tokens": 2, "refine": 1e-12}
@@ -62,6 +62,32 @@ def test_a_saved_cache_goes_on_alike(tmp_path, family):
     cache.batch_repeat_interleave(2)
     cache.save(tmp_path / "saved")
     assert_same_run(run(model, text, cache=PagedCache.load(tmp_path / "saved", model)), run(model, text))
+
+
+def test_drafted_tokens_decode_even_in_the_prompts_pass():
+    model, text = patched("llama", **REFINED), tokens(1, 40).repeat(1, 5)
+    assert torch.equal(run(model, text, prompt_lookup_num_tokens=4).sequences, run(model, text).sequences)
+
+
+def test_a_prefix_cache_gives_no_decoded_keys_to_a_prompt():
+    model = patched("llama", **REFINED, prefix_cache=(prefixes := kvstore.PrefixCache(2**26)))
+    chat = torch.cat([run(model, tokens(1, 300), max_new_tokens=40).sequences, tokens(1, 5)], 1)
+    assert_same_run(run(model, chat), run(patched("llama", **REFINED), chat))
+    assert prefixes.stats().hit_tokens == 300
+
+
+def test_a_stock_cache_of_another_dtype_widens_no_originals():
+    model = kvstore.patch(build("llama").bfloat16(), **REFINED)
+    cache = PagedCache(model).prefill(model, tokens(1, 40))
+    before = cache.stats()
+    PagedCache.from_dynamic(stock("llama")(tokens(1, 5), use_cache=True).cache, model)
+    assert cache.stats() == before
+
+
+@torch.no_grad()
+def test_a_decoders_first_token_reads_the_encoders_originals():
+    inputs = {"input_ids": tokens(1, 200), "decoder_input_ids": tokens(1, 1)}
+    assert_close(patched("t5", **REFINED)(**inputs).logits, stock("t5")(**inputs).logits)
 
 
 def test_what_has_no_originals_is_refused(tmp_path):

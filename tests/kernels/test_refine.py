@@ -133,3 +133,26 @@ def test_the_operator_refuses_refine_without_originals(backend):
     paging = step.block_table, step.cache_seqlens, step.cu_seqlens_q
     with pytest.raises((ValueError, RuntimeError), match="refine needs the originals"):
         torch.ops.kvstore.attend(torch.randn(1, 4, 64), k_pool, v_pool, *paging, "rot4", "rot4", 64, refine=0.01)
+
+
+@pytest.mark.parametrize(("first_end", "exact_tokens"), [(0, 999), (950, 4)])
+def test_the_blocks_between_exact_keys_are_checked(backend, cpu_only, first_end, exact_tokens):
+    cache = Batch(backend, [1000], "rot4", refine=True).cache
+    step, (k, v, _) = cache.view([0], [1]), cache.storage(0, exact=True)
+    step.block_table[0, 1:25] = 2**30
+    arguments = *cache.storage(0)[:2], step.block_table, step.cache_seqlens, step.cu_seqlens_q, "rot4", "rot4", 64
+    exact = {
+        "exact_bounds": torch.tensor([[first_end, 0, 0]]).int(),
+        "exact_tokens": torch.tensor([exact_tokens]).int(),
+    }
+    with pytest.raises((ValueError, RuntimeError), match=r"block_table\[0, 1\] is"):
+        torch.ops.kvstore.attend(
+            torch.randn(1, 4, 64),
+            *arguments,
+            window=100,
+            sink_tokens=4,
+            exact_k_pool=k,
+            exact_v_pool=v,
+            refine=0.01,
+            **exact,
+        )

@@ -45,7 +45,7 @@ def test_quantized_weights_give_the_quantized_stock_models_answer(folder):
         assert own.text(max_tokens=100) == own.stock_text(count=100) != exact
 
 
-def test_the_default_cache_takes_what_the_weights_and_prefixes_leave():
+def test_the_default_cache_takes_what_the_weights_and_prefixes_leave(tmp_path):
     model, free, prefixes = build("llama"), 2**24, 2**22
     count = loading.default_max_tokens(model, {}, model.get_memory_footprint() + free, prefixes)
     token_bytes = PagedCache(patch(model)).prefill(model, tokens(64)).stats().used_bytes // 64
@@ -54,6 +54,8 @@ def test_the_default_cache_takes_what_the_weights_and_prefixes_leave():
     stats = PagedCache(patch(model, **refined)).prefill(model, tokens(32)).stats()
     blocks = (0.75 * free - prefixes) // (stats.used_bytes + 32 * token_bytes)
     assert loading.default_max_tokens(model, refined, model.get_memory_footprint() + free, prefixes) == 32 * blocks
+    on_disk = loading.default_max_tokens(model, refined | {"offload": tmp_path}, model.get_memory_footprint() + free, 0)
+    assert on_disk == 0.75 * free // stats.used_bytes * 32
     with pytest.raises(MemoryError, match="--max-tokens"):
         loading.default_max_tokens(model, {}, model.get_memory_footprint(), prefixes)
 

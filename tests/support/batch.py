@@ -77,6 +77,8 @@ def assert_mean_positions(batch, means, q=None, **options):
 class ExactBatch(Batch):
     """Remembers the tokens that it was given, so that `check` can hold the cache to the rule of `exact_tokens`."""
 
+    as_given = False  # a float format's copies are in that format
+
     def __init__(self, backend, lengths=(), kv_dtype="rot2", *, exact_tokens=20, **options):
         self.exact_tokens, self.given, self.gaps = exact_tokens, {}, {}
         super().__init__(backend, lengths, kv_dtype, exact_tokens=exact_tokens, **options)
@@ -89,7 +91,8 @@ class ExactBatch(Batch):
         """Expect these copies from `start` on."""
         v = k[..., : self.v_head_dim] if v is None else v
         new = [
-            x.to(FLOAT_DTYPES.get(name, x.dtype)) for x, name in zip((k, v), format_pair(self.kv_dtype), strict=True)
+            x if self.as_given else x.to(FLOAT_DTYPES.get(name, x.dtype))
+            for x, name in zip((k, v), format_pair(self.kv_dtype), strict=True)
         ]
         old = self.given.get(seq, [x[:0] for x in new])
         self.given[seq] = [torch.cat([a[:start], b, a[start + len(b) :]]) for a, b in zip(old, new, strict=True)]

@@ -47,6 +47,8 @@ def keys_from_originals(q, codes, exact, share, first_tokens=4, **options):
 
 
 class RefinedBatch(ExactBatch):
+    as_given = True
+
     def __init__(self, backend, lengths=(), kv_dtype="rot2", *, refine=1 / 32, **options):
         super().__init__(backend, lengths, kv_dtype, refine=refine, **options)
 

@@ -128,7 +128,7 @@ class PrefixCache:
         if pools.options.streaming and row.origin:
             return set()
         symbols = _symbols(row.id_tensor()[row.left_padding :], row.digest_tensor()[row.left_padding :])
-        if sparse is not None:  # the answer was read sparsely, and under sparse prefill the prompt's end densely
+        if pools.options.decodes_differently:  # under sparse prefill, so does the prompt's end, which is dense
             symbols = symbols[: reusable_tokens(sparse, prompt_tokens) if reads_sparsely(sparse) else prompt_tokens]
         text = Text(key, symbols, pools.options.block_size)
         checkpoints = [each for each in row.checkpoints if each.length <= len(symbols)]

@@ -98,9 +98,11 @@ def cuts_of(patch: Patch, runner: CacheRunner, inputs: Inputs, prefix: str, acti
     cuts = {0, count}
     if count == 1 or inputs.get("labels") is not None:
         return [0, count]
-    if patch.options.sparse and 0 < (in_prompt := (runner.prompt_length or 0) - runner.slots) < count:
+    if patch.options.decodes_differently and 0 < (in_prompt := (runner.prompt_length or 0) - runner.slots) < count:
         if activated:
-            raise UnsupportedModelError("with an activated LoRA, a call cannot span the end of a sparse cache's prompt")
+            raise UnsupportedModelError(
+                "with an activated LoRA, a call cannot span the prompt's end under sparse or refine"
+            )
         cuts.add(in_prompt)
     # Any other call stays one pass, for hooks that collect a layer's output. Token types can make tokens see later
     # ones, and Mamba 1 reads all but a first pass token by token.

@@ -72,7 +72,10 @@ def _fill_kind(kind: LayerKind, cache: KVCache, index: int, rows: list[Row], sto
         for number, layer in enumerate(stock):
             parts = [x[:, :, max(start - missing, 0) : max(stop - missing, 0)] for x in (layer.keys, layer.values)]
             parts = [torch.nn.functional.pad(x.detach(), (0, 0, stop - start - x.shape[2], 0)) for x in parts]
-            k, v = (x.transpose(1, 2).flatten(0, 1).to(spec.device) for x in parts)
+            dtype = (
+                spec.dtype if cache.pool.copies else None
+            )  # another would widen the copies of all the model's caches
+            k, v = (x.transpose(1, 2).flatten(0, 1).to(spec.device, dtype) for x in parts)
             cache.update(number, step, torch.cat((k, v), -1) if spec.latent else k, None if spec.latent else v)
     for row in rows:
         if spec.rule is None:
