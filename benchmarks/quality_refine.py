@@ -1,7 +1,8 @@
 """What `refine` and `compensate` give back, over several seeds of hidden facts.
 
-Each document and question is read once, exactly. So they are under `refine` and `sparse`, but that flatters plain `q8_0`
-and `rot4`. The document is read in the model's dtype and the rest in float32, as bf16's own rounding has a KL of about 0.002.
+Each document and question is read once, exactly. So they are under `refine` and `sparse`, but that flatters plain
+`q8_0` and `rot4`. The document is read in the model's dtype, and the rest in float32: the rounding of bf16 activations
+would hide the differences.
 """
 
 import copy
