@@ -10,6 +10,7 @@ from kvstore.blocks.geometry import FIRST_TOKENS
 from kvstore.native.formats import KVDtype
 from tests.support import reference
 from tests.support.accuracy import assert_attention, relative_rms
+from tests.support.retrieval import reading
 
 
 class Asserted(Filled):
@@ -30,7 +31,9 @@ class Asserted(Filled):
         shape, step, group = self.shape, self.step(), self.shape.heads // self.shape.kv_heads
         out, lse = map(shape.checked, self.cache.attend(0, step, self.q, return_lse=True, **options))
         if options.pop("sparse", False):
-            options["visible"] = self.cache.select(0, step, self.q)
+            options |= reading(self.cache, 0, step, self.q)
+        if "floors" in options:
+            options["floors"] = options["floors"][:, :group]
         for name in {"alibi_slopes", "sink_logits"} & set(options):
             options[name] = options[name][:group]
         if "visible" in options:

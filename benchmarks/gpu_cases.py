@@ -16,6 +16,7 @@ from benchmarks.suite import AbsentError, Suite
 from kvstore.bench.timing import Timing
 from tests.support import reference
 from tests.support.accuracy import INTEGER_RMS_ERROR, relative_rms
+from tests.support.retrieval import reading
 
 CHECKED_QUERIES, CHECKED_HEADS = 32, 4
 COLD_BYTES = 1 << 30  # of bf16 tokens over all layers: even in two bits they pass through any GPU's L2 cache
@@ -93,9 +94,11 @@ class Workload:
         counts = counts or [self.queries] * self.batch
         step, q = cache.view(seqs[-len(counts) :], counts), self.q[-sum(counts) :]
         calls = [functools.partial(cache.attend, layer, step, q, **call) for layer in range(self.layers)]
-        checked = {**call, "visible": cache.select(0, step, q)} if cache.sparse and max(counts) == 1 else dict(call)
+        checked = call | reading(cache, 0, step, q) if cache.sparse and max(counts) == 1 else dict(call)
         if "visible" in checked:
             checked["visible"] = checked["visible"][-1:, :1]
+        if "floors" in checked:
+            checked["floors"] = checked["floors"][-1:, :CHECKED_HEADS]
         k, v = cache.get(0, seqs[-1])
         if latest := cache.exact_tokens:
             k[:4], v[:4], k[-latest:], v[-latest:] = self.k[:4], self.v[:4], self.k[-latest:], self.v[-latest:]

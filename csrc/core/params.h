@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/scoring.h"
+#include "core/softmax_state.h"
 #include "core/summaries.h"
 
 namespace kvstore {
@@ -81,6 +82,30 @@ struct PrefillRule {
   }
 };
 
+/// How `select` tells `attend` of the mass that a query skips: exp(logit) is added to the weight of each listed key in
+/// the query's range. Both are absent, or contiguous.
+struct Floors {
+  /// A key whose score is this far under the logit gets nothing: a mask has hidden it, if only by a finite term.
+  static constexpr float kReach = 1000.0f;
+
+  View<float, 2> logits;  // [tokens, heads]; -infinity where nothing is skipped
+  View<int32_t, 2> keys;  // [tokens, 2]: the first key of the range, and its end
+
+  KVSTORE_INLINE explicit operator bool() const { return logits.given; }
+  KVSTORE_INLINE KeyRange range(int64_t token) const { return {keys(token, 0), keys(token, 1)}; }
+
+  /// Spreads a head's `skipped` mass over `count` keys.
+  KVSTORE_INLINE void spread(int64_t token, int head, SoftmaxState skipped, int64_t count) const {
+    const float logit = count > 0 ? skipped.lse() - logf(static_cast<float>(count)) : -kInfinity;
+    logits(token, head) = is_finite(logit) ? logit : -kInfinity;
+  }
+
+  KVSTORE_INLINE void set_range(int64_t token, KeyRange range) const {
+    keys(token, 0) = static_cast<int32_t>(range.begin);
+    keys(token, 1) = static_cast<int32_t>(range.end);
+  }
+};
+
 struct AttendParams : QueryParams {
   Pool v_pool;
   Copies copies;              // where `scoring.exact` has tokens
@@ -90,6 +115,7 @@ struct AttendParams : QueryParams {
   Ints<3> visible;            // [tokens, 1 or kv_heads or heads, keys], padded with -1
   Ints<1> use_visible;        // [batch], optional: sequences with 0 ignore `visible`
   bool own_lists = false;     // `select` has just made `visible` for this call, and has checked their blocks
+  Floors floors;              // optional, with `visible`
   PrefillRule prefill;
   float refine = 0.0f;           // the share of the mass from which a key is read from its original; 0: none is
   bool fetch_originals = false;  // they lie in a file, which is asked for all heavy keys at once
@@ -148,8 +174,21 @@ struct SelectParams : QueryParams {
   Ints<3> reused;               // [tokens, lists, keys], for kReuse: read in place of a new ranking
   bool retrieved_only = false;  // leave the sink and local tokens out of the result
   View<int32_t, 3> chosen;      // [tokens, lists, width], contiguous: ascending, padded with -1
+  Floors floors;                // optional, under `sketch`
+
+  /// The keys that share the mass which a query skips, if it retrieves them: those between its sink and local tokens.
+  KVSTORE_INLINE KeyRange floored_keys(const Sequence& sequence, int64_t place) const {
+    const int64_t first = scoring.first_keys ? scoring.first_keys(sequence.index) : 0;
+    const int64_t end = scoring.tree_mask ? sequence.first_new_key() : sequence.length;
+    return {greater(sink_tokens, first), lesser(place + 1 - local_tokens, end)};
+  }
 
   KVSTORE_INLINE bool has_top_p() const { return top_p != 0.0f && top_p < 1.0f; }
+
+  /// Whether keys are chosen by their largest estimated share of any head's attention. Otherwise heads take turns.
+  KVSTORE_INLINE bool by_share() const { return floors && !has_top_p(); }
+  /// What a key's scale is multiplied by, to choose. `top_p` would stop too soon on estimates that err low.
+  KVSTORE_INLINE float scale_factor() const { return by_share() ? kLeastSquaresScale : 1.0f; }
 
   KVSTORE_INLINE SelectMode mode(int64_t token) const {
     return modes ? static_cast<SelectMode>(modes(token)) : SelectMode::kChoose;

@@ -24,6 +24,10 @@ struct SketchLayout {
   KVSTORE_INLINE constexpr int bytes() const { return signs() + channels / 8 * kHeaderTokens; }
 };
 
+/// A key's scale makes its estimate unbiased, and so too spread out to sum exponentials of. Times 2 / pi it gives the
+/// least-squares estimate, as rotated channels are close to normal. That one errs low, which loses no facts.
+constexpr float kLeastSquaresScale = 0.63661977f;
+
 /// A block selector keeps one summary for each block: the count, then float32 anchors [anchors, padded channels].
 struct Summaries {
   View<uint8_t, 3> bytes;  // [blocks, kv_heads, bytes]

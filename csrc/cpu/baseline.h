@@ -25,6 +25,7 @@
 #include "cpu/buffer.h"
 #include "cpu/pages.h"
 #include "cpu/select/ranking.h"
+#include "cpu/simd/set_bits.h"
 #include "cpu/threads.h"
 #include "cpu/warnings.h"
 

@@ -93,6 +93,7 @@ class FloatScorer {
       if (scoring.relative_keys)
         score += relative_product(scoring, query_rows()[row], key, [&](int c) { return query(row)[c]; });
       score = biased(sequence_, query_rows()[row], key, capped(scoring, score * scoring.scale));
+      score = floored(params_, block_.seq, query_rows()[row], key.key, score);
     }
   }
 

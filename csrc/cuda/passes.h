@@ -79,6 +79,23 @@ KVSTORE_DEVICE float biased(const Sequence& sequence, const QueryRow& row, Place
   return term == -kInfinity ? term : score + term;
 }
 
+/// log(exp(score) + exp(floor)), within 2e-7. See `Floors`.
+KVSTORE_DEVICE float with_floor(float score, float floor) {
+  if (floor == -kInfinity || score < floor - Floors::kReach) return score;
+  const float ratio = fast_exp2(-magnitude(score - floor) * kLog2E);
+  const float x = ratio * fast_reciprocal(ratio + 2.0f);  // log(1 + ratio) is 2 atanh(x)
+  float series = 2.0f / 11;
+#pragma unroll
+  for (int odd = 9; odd > 0; odd -= 2) series = fmaf(series, x * x, 2.0f / static_cast<float>(odd));
+  return fmaf(series, x, fmaxf(score, floor));
+}
+
+/// The last pass of `attend`.
+KVSTORE_DEVICE float floored(const AttendParams& params, int64_t seq, const QueryRow& row, int key, float score) {
+  if (!params.floors || !params.reads_list(seq) || !params.floors.range(row.token).holds(key)) return score;
+  return with_floor(score, params.floors.logits(row.token, row.head));
+}
+
 /// A query's product with the row of `relative_keys` for each lane's key, by a warp. `query(c)` is a channel. Distant
 /// keys share a row, so the lanes take the distinct rows one at a time.
 template <class Query>

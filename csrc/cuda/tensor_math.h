@@ -66,7 +66,8 @@ class TensorMath {
     Scores<kRowTiles> scores = {};
     score(staged, centres, scores);
     scale_and_cap(scores);
-    if (has_biases(params_.scoring) || is_disputed(launch_, task_, key)) {
+    if (has_biases(params_.scoring) || (params_.floors && task_.keys.list != nullptr) ||
+        is_disputed(launch_, task_, key)) {
       add_biases(key, scores);
     } else {
       hide_unseen(key, scores);
@@ -222,6 +223,7 @@ class TensorMath {
       for (int row = 0; row < lesser(16, rows() - 16 * m); ++row) {
         float& score = exchange()[row * kExchangeStride + lane_index()];
         score = biased(sequence, query_rows()[16 * m + row], placed, score);
+        score = floored(params_, sequence.index, query_rows()[16 * m + row], key, score);
       }
       sync_warp();
 #pragma unroll

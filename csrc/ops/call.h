@@ -74,7 +74,7 @@ struct Operator {
   void (*run)(Call&, const Kernels&);
 };
 
-constexpr size_t kOperatorCount = 13;
+constexpr size_t kOperatorCount = 14;
 std::span<const Operator, kOperatorCount> operators();
 
 }  // namespace kvstore::ops

@@ -114,6 +114,11 @@ void read_lists(const Call& call, AttendParams& params) {
   params.visible = read_ints(call, "visible", {{"tokens", params.q.tokens()}, {"lists"}, {"keys"}});
   if (params.visible) require_lists(params, params.visible.size[1], "visible has ");
   require(params.visible || !params.use_visible, "use_visible is given without visible");
+  const int64_t tokens = params.q.tokens();
+  params.floors = {read_view<float>(call, "floors", Dtype::kF32, {{"tokens", tokens}, {"heads", params.q.heads()}}),
+                   read_view<int32_t>(call, "floored_keys", Dtype::kInt32, {{"tokens", tokens}, {"bounds", 2}})};
+  require(params.floors.logits.given == params.floors.keys.given, "floors and floored_keys must be given together");
+  require(params.visible || !params.floors, "floors is given without visible");
 }
 
 void attend(Call& call, const Kernels& kernels) {
@@ -192,10 +197,30 @@ void select(Call& call, const Kernels& kernels) {
   kernels.select(params);
 }
 
-/// `select`, then `attend` over what it chose. It returns the results of `attend`, and the lists.
+/// Allocates the floors, which have no tokens without `compensate`.
+void read_floors(Call& call, SelectParams& params) {
+  const bool wanted = call.get<bool>("compensate");
+  require(!wanted || (params.summaries.selector == Selector::kSketch && !params.reused),
+          "compensate needs the sketch selector's estimates, and reused lists have none");
+  const int64_t tokens = wanted ? params.q.tokens() : 0;
+  const Floors floors{view_of<float, 2>(new_tensor(call, Dtype::kF32, {tokens, params.q.heads()})),
+                      view_of<int32_t, 2>(new_tensor(call, Dtype::kInt32, {tokens, 2}))};
+  if (wanted) params.floors = floors;
+}
+
+/// `select`, which also returns the floors.
+void choose(Call& call, const Kernels& kernels) {
+  SelectParams params = read_selection(call);
+  read_floors(call, params);
+  kernels.select(params);
+}
+
+/// `_choose`, then `attend` over what it chose. It returns the results of `attend`, and then its own.
 void retrieve(Call& call, const Kernels& kernels) {
   AttendParams attention = read_attention(call);
-  const SelectParams selection = read_selection(call);
+  SelectParams selection = read_selection(call);
+  read_floors(call, selection);
+  attention.floors = selection.floors;
   attention.visible = std::bit_cast<Ints<3>>(selection.chosen);
   attention.own_lists = true;
   kernels.select(selection);
@@ -353,10 +378,14 @@ std::span<const Operator, kOperatorCount> operators() {
       "Tensor? use_visible=None, bool precise=False, Tensor? query_first_keys=None, Tensor? exact_k_pool=None, "
       "Tensor? exact_v_pool=None, " +
       copy_table + exact_reads;
-  static const std::string attention = pools + "Tensor? visible=None, " + reading;
+  static const std::string attention =
+      pools + "Tensor? visible=None, " + reading + ", Tensor? floors=None, Tensor? floored_keys=None";
   static const std::string choice =
       "int anchors=4, int keep_sink=64, int keep_local=256, float budget_share=0.0, float top_p=0.0, int preselect=0, ";
   static const std::string memory = "Tensor? importance=None, Tensor? modes=None, Tensor? reused=None";
+  static const std::string selection = "Tensor q, Tensor k_pool, Tensor summaries, " + step +
+                                       "str selector, int lists, int budget, SymInt width, " + k_format + choice +
+                                       scoring + memory;
   static const std::array<Operator, kOperatorCount> all = {{
       {"update",
        "(Tensor(a!)? k_pool, Tensor(b!)? v_pool, Tensor? k, Tensor? v, " + step + formats + released +
@@ -370,17 +399,15 @@ std::span<const Operator, kOperatorCount> operators() {
            formats + "int head_dim=0, int v_head_dim=0, " + released + ") -> (Tensor, Tensor)",
        get},
       {"attend", "(" + attention + ") -> (Tensor, Tensor)", attend},
-      {"select",
-       "(Tensor q, Tensor k_pool, Tensor summaries, " + step + "str selector, int lists, int budget, SymInt width, " +
-           k_format + choice + scoring + memory + ", bool retrieved_only=False) -> Tensor",
-       select},
+      {"select", "(" + selection + ", bool retrieved_only=False) -> Tensor", select},
+      {"_choose", "(" + selection + ", bool compensate=True) -> (Tensor, Tensor, Tensor)", choose},
       {"_prefill",
        "(Tensor prefill_ends, float prefill_mass, int keep_sink, int keep_local, SymInt width, " + attention +
            ") -> (Tensor, Tensor, Tensor, Tensor)",
        prefill},
       {"_retrieve",
        "(Tensor summaries, str selector, int lists, int budget, SymInt width, " + pools + choice + memory + ", " +
-           reading + ") -> (Tensor, Tensor, Tensor)",
+           reading + ", bool compensate=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
        retrieve},
       {"_count", "(Tensor(a!) counts, Tensor chosen, Tensor dense_keys) -> ()", count},
       {"merge", "(Tensor outs, Tensor lses) -> (Tensor, Tensor)", merge},

@@ -148,10 +148,16 @@ class Filled:
     def checked_error(self, **options: Any) -> float:
         """The error of `attend`, dense or with `sparse`, over the keys that it reads."""
         step = self.step()
-        out = self.cache.attend(0, step, self.q, **options)
-        if options.get("sparse"):
-            chosen, (k, v) = self.cache.select(0, step, self.q)[-1, 0], joined(self.stored())
-            return self.shape.error(out, [(k[chosen[chosen >= 0]], v[chosen[chosen >= 0]])])
+        out, lse = self.cache.attend(0, step, self.q, return_lse=True, **options)
+        if sparse := options.get("sparse"):
+            chosen = self.cache.select(0, step, self.q)[-1, 0]
+            k, v = (x[chosen[chosen >= 0], 0].double() for x in joined(self.stored()))
+            q, out, lse = (self.shape.checked(x)[-1].double() for x in (self.q, out, lse))
+            weights = (q @ k.T * q.shape[-1] ** -0.5 - lse[:, None]).exp()
+            if sparse.compensate:  # what the LSE counts beyond these keys goes to the retrieved ones
+                retrieved = weights[:, sparse.sink_tokens : len(k) - sparse.local_tokens]
+                retrieved += (1 - weights.sum(1, keepdim=True)) / retrieved.shape[1]
+            return float((out - weights @ v).norm() / (weights @ v).norm())
         return self.shape.error(out, None if self.kv_dtype in FLOAT_DTYPES else self.stored())
 
     def case(self, **options: Any) -> Case:

@@ -8,7 +8,7 @@ import torch
 from ..blocks.staging import upload
 from ..blocks.step import Step
 from ..cache import retrieval_of
-from ..retrieval.selection import Queries
+from ..retrieval.selection import Chosen, Queries
 from ..retrieval.settings import Sparse, stateful_field
 from .parts import Part, local_step
 
@@ -40,16 +40,17 @@ def _plan(part: Part, sparse: Sparse) -> _Plan:
     )
 
 
-def choose(part: Part, layer: int, q: torch.Tensor, sparse: Sparse, arguments: dict[str, Any]) -> torch.Tensor:
+def choose(part: Part, layer: int, q: torch.Tensor, sparse: Sparse, arguments: dict[str, Any]) -> Chosen:
     """Return the indices that a sparse part's queries read, int32 [tokens, lists, n], with -1 among them."""
     if part.retrieval_plan is None:
         part.retrieval_plan = _plan(part, sparse)
     plan, retrieval = part.retrieval_plan, retrieval_of(part.local, "sparse")
-    retrieved = retrieval.best_keys(Queries(layer, plan.between, q, plan.sparse, arguments), first_keys=plan.first_keys)
-    fixed = plan.fixed.expand(-1, retrieved.shape[1], -1)
+    queries = Queries(layer, plan.between, q, plan.sparse, arguments)
+    retrieved = retrieval.choose_afresh(queries, first_keys=plan.first_keys)
+    fixed = plan.fixed.expand(-1, retrieved.keys.shape[1], -1)
     if (mask := arguments.get("mask")) is not None and fixed.numel():  # a hidden key is never listed
         columns = plan.fixed.clamp(0, mask.shape[2] - 1).long().expand(-1, q.shape[1], -1)
         terms = mask.expand(*q.shape[:2], -1).gather(2, columns)
         seen = terms if terms.dtype == torch.bool else terms != -torch.inf
         fixed = fixed.where(seen.unflatten(1, (fixed.shape[1], -1)).any(2), -1)
-    return torch.cat([fixed, retrieved], 2)
+    return retrieved._replace(keys=torch.cat([fixed, retrieved.keys], 2))

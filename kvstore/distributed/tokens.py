@@ -121,7 +121,7 @@ class TokenShards(Shards):
         def attend_part(part: Part, queries: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             own = part.arguments(arguments)
             if sparse is not None and part.budget is not None:
-                own["visible"] = retrieval.choose(part, layer, queries, sparse, own)
+                own |= retrieval.choose(part, layer, queries, sparse, own).arguments()
                 self.local.pool.prefetch(layer, part.step, own["visible"])
             return self.local.pool.attend(layer, part.step, queries, own)
 
@@ -146,7 +146,7 @@ class TokenShards(Shards):
         def choose(part: Part) -> torch.Tensor:
             own, queries = part.arguments(arguments), q[part.tokens]
             if sparse is not None and part.budget is not None:
-                index = retrieval.choose(part, layer, queries, sparse, own)
+                index = retrieval.choose(part, layer, queries, sparse, own).keys
             else:
                 index = known.visible_keys(Queries(layer, part.step, queries, settings, own))
             return position_of(index, part.turns, self.ranks.count).where(index >= 0, LONGEST_SEQUENCE).int().cpu()

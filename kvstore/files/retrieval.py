@@ -30,7 +30,8 @@ def export_state(sequences: Sequences, sequence: Sequence) -> tuple[dict[str, to
     for number, (layer, choice) in enumerate((n, c) for n in sorted(state.choices) for c in state.choices[n]):
         tensors[f"choice.{number}"] = choice.keys
         budget = budget_at(choice.sparse, choice.position + 1, pool.block_size)
-        choices.append({"layer": layer, "position": choice.position, "budget": budget, "sparse": asdict(choice.sparse)})
+        settings = {name: value for name, value in asdict(choice.sparse).items() if name != "compensate"}
+        choices.append({"layer": layer, "position": choice.position, "budget": budget, "sparse": settings})
     described: dict[str, Any] = {"choices": choices} if choices else {}
     for layer in state.anchored_layers:
         described["anchors"] = _anchor_rule(pool)

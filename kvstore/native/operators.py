@@ -108,7 +108,14 @@ def _prefill(q: Tensor, k_pool: Tensor, width: int, **rest: Any) -> tuple[Tensor
 
 @_fake("_retrieve")
 def _retrieve(**arguments: Any) -> tuple[Tensor, ...]:
-    return *_attend(**arguments), _select(**arguments)
+    return *_attend(**arguments), *_choose(**arguments)
+
+
+@_fake("_choose")
+def _choose(q: Tensor, compensate: bool, **rest: Any) -> tuple[Tensor, ...]:
+    tokens = q.shape[0] if compensate else 0
+    floors = q.new_empty((tokens, q.shape[1]), dtype=torch.float32)
+    return _select(q, **rest), floors, q.new_empty((tokens, 2), dtype=torch.int32)
 
 
 @_fake("_decode")

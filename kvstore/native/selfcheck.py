@@ -223,7 +223,7 @@ def _check_retrieval(selector: str, head_dim: int, device: torch.device) -> None
         stored = _Stored(where, tokens, "bf16", selector)
         arguments = stored.summaries, selector, KV_HEADS, 420, 420, q.to(where), *stored.pools, *stored.step(1)
         results = call(torch.ops.kvstore._retrieve, *arguments, scale=0.01, keep_sink=4, keep_local=32)
-        return [result.to(HOST)[0] for result in results]
+        return [result.to(HOST)[0] for result in results[:3]]
 
     out, _, chosen = retrieve(device)
     found = (chosen[:, None] == needles.view(KV_HEADS, -1, 1)).any(-1)

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from ..native.operators import call, mark_static
 from ..options import scoring_arguments
 from . import prefill
 from .importance import importance_by_kv_head
-from .settings import Sparse, budget_at, lists_of, reuses, selector_of, share_of, uses_importance
+from .settings import Sparse, budget_at, compensates, lists_of, reuses, selector_of, share_of, uses_importance
 from .state import Choice, LayerChoice
 
 SKIP, CHOOSE, REUSE = range(3)  # the select operator's modes
@@ -31,6 +31,19 @@ class Queries:
     q: torch.Tensor
     sparse: Sparse
     arguments: dict[str, Any]
+
+
+class Chosen(NamedTuple):
+    """The keys that queries read, and under `compensate` what stands in for the others."""
+
+    keys: torch.Tensor  # int32 [tokens, lists, width], padded with -1
+    floors: torch.Tensor | None = None
+    floored_keys: torch.Tensor | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """As the attend operator takes them."""
+        floors = {} if self.floors is None else {"floors": self.floors, "floored_keys": self.floored_keys}
+        return {"visible": self.keys, **floors}
 
 
 def recall_of(dense_lse: torch.Tensor, kept_lse: torch.Tensor) -> torch.Tensor:
@@ -98,33 +111,36 @@ class Retrieval:
         return step.under[sparse]
 
     def attend(self, queries: Queries, remember: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the output and the LSE. Without `remember` the call is not counted, and no later one draws on it."""
+        """Return the output and the LSE.
+
+        Without `remember` they are of the chosen keys alone, the call is not counted, and no later one draws on it.
+        """
         layer, step = queries.layer, queries.step
         if step.sparse_sequences is None or layer < queries.sparse.dense_layers:
             if remember and step.sparse_sequences is not None:
                 self.counts[:2] += step.dense_keys
             return self._attend_over(queries, None, remember)
         if step.sparse_part is not None and not torch.compiler.is_compiling():
-            out, lse = self._attend_over(queries, step.sparse_tokens.new_empty(len(queries.q), 1, 0), remember)
+            out, lse = self._attend_over(queries, Chosen(step.sparse_tokens.new_empty(len(queries.q), 1, 0)), remember)
             out[step.sparse_places], lse[step.sparse_places] = self.attend(_sparse_part(queries), remember)
             return out, lse
-        if step.prefill_ends is not None or self.pool.prefetches or _has_state(queries.sparse):
+        if step.prefill_ends is not None or self.pool.prefetches or _has_state(queries.sparse) or not remember:
             chosen = self.choose(queries, remember)
-            self.pool.prefetch(layer, step, chosen)
-            out, lse = self._attend_over(queries, chosen, remember)
+            self.pool.prefetch(layer, step, keys := chosen.keys)
+            out, lse = self._attend_over(queries, chosen if remember else Chosen(keys), remember)
         else:
-            out, lse, chosen = self._choose_and_attend(queries)
+            out, lse, keys = self._choose_and_attend(queries)[:3]
         if remember:
-            call(torch.ops.kvstore._count.default, self.counts, chosen, step.dense_keys)
+            call(torch.ops.kvstore._count.default, self.counts, keys, step.dense_keys)
         return out, lse
 
     def _attend_over(
-        self, queries: Queries, chosen: torch.Tensor | None, remember: bool
+        self, queries: Queries, chosen: Chosen | None, remember: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Attend with the `chosen` keys for sparse decoding queries, and under `prefill_mass` for prompts."""
         layer, step, arguments = queries.layer, queries.step, queries.arguments
         if chosen is not None:
-            arguments = {**arguments, "visible": chosen, "use_visible": step.sparse_sequences}
+            arguments = {**arguments, **chosen.arguments(), "use_visible": step.sparse_sequences}
         if step.prefill_ends is None:
             return self.pool.attend(layer, step, queries.q, arguments)
         out, lse, skipped, _ = prefill.attend(self.pool, layer, step, queries.q, queries.sparse, arguments)
@@ -134,10 +150,11 @@ class Retrieval:
         return out, lse
 
     def _choose_and_attend(self, queries: Queries) -> tuple[torch.Tensor, ...]:
-        """Return the output, the LSE and the chosen keys, from one operator."""
+        """Return the output, the LSE and the choice, from one operator."""
         step, rule = queries.step, self._choice_rule(queries)
         leading = [rule.pop(name) for name in ("summaries", "selector", "lists", "budget", "width")]
         arguments = {**rule, "modes": step.sparse_tokens, "use_visible": step.sparse_sequences, **queries.arguments}
+        arguments["compensate"] = compensates(queries.sparse)
         operator = torch.ops.kvstore._retrieve.default
         return self.pool.run_attention(operator, leading, queries.layer, step, queries.q, arguments)
 
@@ -156,9 +173,9 @@ class Retrieval:
         if step.sparse_sequences is None or queries.layer < queries.sparse.dense_layers:
             return self.visible_keys(queries)
         if step.sparse_part is None or torch.compiler.is_compiling():
-            chosen = self.choose(queries, remember=False)
+            chosen = self.choose(queries, remember=False).keys
         else:
-            own = self.choose(_sparse_part(queries), remember=False)
+            own = self.choose(_sparse_part(queries), remember=False).keys
             chosen = own.new_full((len(queries.q), *own.shape[1:]), -1).index_copy(0, step.sparse_places, own)
         if step.sparse_tokens.all():
             return chosen
@@ -166,10 +183,10 @@ class Retrieval:
         width = max(chosen.shape[2], others.shape[2])
         return torch.maximum(*(pad(keys, (0, width - keys.shape[2]), value=-1) for keys in (chosen, others)))
 
-    def choose(self, queries: Queries, remember: bool) -> torch.Tensor:
-        """Return the sparse queries' keys, int32 [tokens, lists, width]. Other queries get none."""
+    def choose(self, queries: Queries, remember: bool) -> Chosen:
+        """Return the sparse queries' keys. Other queries get none."""
         if not _has_state(queries.sparse):
-            return self.best_keys(queries, modes=queries.step.sparse_tokens)
+            return self.choose_afresh(queries, modes=queries.step.sparse_tokens)
         if torch.compiler.is_compiling():  # what sequences remember is in Python objects
             return torch.compiler.disable(self._choose_with_state)(queries, remember)
         return self._choose_with_state(queries, remember)
@@ -207,9 +224,18 @@ class Retrieval:
 
     def best_keys(self, queries: Queries, width: Any = None, **arguments: Any) -> torch.Tensor:
         """Run the select operator, with these `arguments` beside the queries' own."""
+        return self._run_choice(torch.ops.kvstore.select.default, queries, width, arguments)
+
+    def choose_afresh(self, queries: Queries, **arguments: Any) -> Chosen:
+        """`best_keys`, with their floors if the settings compensate."""
+        if not compensates(queries.sparse):
+            return Chosen(self.best_keys(queries, **arguments))
+        return Chosen(*self._run_choice(torch.ops.kvstore._choose.default, queries, None, arguments))
+
+    def _run_choice(self, operator: Any, queries: Queries, width: Any, arguments: dict[str, Any]) -> Any:
         step = queries.step
         return call(
-            torch.ops.kvstore.select.default,
+            operator,
             queries.q.detach(),
             self.pool.storage[queries.layer].k_pool,
             block_table=step.block_table,
@@ -219,11 +245,11 @@ class Retrieval:
             **{**self._choice_rule(queries, width), **scoring_arguments(queries.arguments), **arguments},
         )
 
-    def _choose_with_state(self, queries: Queries, remember: bool) -> torch.Tensor:
+    def _choose_with_state(self, queries: Queries, remember: bool) -> Chosen:
         step, sparse, layer = queries.step, queries.sparse, queries.layer
         importance = importance_by_kv_head(self.pool, layer, step) if uses_importance(sparse) else None
         if not reuses(sparse):
-            return self.best_keys(queries, modes=step.sparse_tokens, importance=importance)
+            return self.choose_afresh(queries, modes=step.sparse_tokens, importance=importance)
         leader = layer - (layer - sparse.dense_layers) % sparse.reuse_layers
         if layer != leader:
             retrieved = self._follow(queries, leader, importance, remember)
@@ -231,7 +257,7 @@ class Retrieval:
             retrieved = self._retrieve(queries, importance, remember)
             if remember and sparse.reuse_layers > 1:
                 step.layer_choice = LayerChoice(layer, retrieved, _overwrites(step, layer))
-        return self.best_keys(queries, modes=step.sparse_tokens * REUSE, reused=retrieved)
+        return Chosen(self.best_keys(queries, modes=step.sparse_tokens * REUSE, reused=retrieved))
 
     def _follow(self, queries: Queries, leader: int, importance: torch.Tensor | None, remember: bool) -> torch.Tensor:
         """Return what layer `leader` retrieved in this step. Where that does not apply, this layer chooses."""
@@ -249,7 +275,8 @@ class Retrieval:
 
     def _retrieve(self, queries: Queries, importance: torch.Tensor | None, remember: bool) -> torch.Tensor:
         """Return each sparse query's keys without its sink and local tokens, choosing only where that is due."""
-        step, sparse, layer = queries.step, queries.sparse, queries.layer
+        step, layer = queries.step, queries.layer
+        sparse = replace(queries.sparse, compensate=True)  # which has no say here, and which files leave out
         tree = queries.arguments.get("tree_mask")
         sources: dict[int, int | torch.Tensor] = {}  # for a query that reuses: an earlier query, or earlier keys
         made = []  # for each sequence: its state, the choice that it keeps, and (position, query) of its new ones

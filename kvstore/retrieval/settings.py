@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import checked_float, checked_int
+from ..errors import checked_bool, checked_float, checked_int
 
 SELECTORS = ("auto", "sketch", "minmax", "mean", "max", "strided", "important")
 GRANULARITIES = ("layer", "kv_head", "q_head")
@@ -31,6 +31,7 @@ class Sparse:
     reuse_layers: int = 1
     preselect: int = 0
     prefill_mass: float | None = None
+    compensate: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.budget, (float, np.floating)):
@@ -39,6 +40,7 @@ class Sparse:
             self._make_int("budget", 1)
         for name in ("sink_tokens", "local_tokens", "dense_layers", "preselect"):
             self._make_int(name, 0, 2**29)
+        object.__setattr__(self, "compensate", checked_bool("compensate", self.compensate))
         self._make_int("anchors", 1, MOST_ANCHORS)
         self._make_int("reuse_layers", 1)
         self._make_int("reuse_tokens", 1)
@@ -85,6 +87,11 @@ def reads_sparsely(sparse: Sparse | None) -> bool:
 
 def reuses(sparse: Sparse) -> bool:
     return sparse.reuse_tokens > 1 or sparse.reuse_layers > 1
+
+
+def compensates(sparse: Sparse) -> bool:
+    """Only a scan of the sketches estimates what is skipped, and most queries that reuse a choice make none."""
+    return sparse.compensate and selector_of(sparse) == "sketch" and not reuses(sparse)
 
 
 def stateful_field(sparse: Sparse) -> str | None:

@@ -4,7 +4,7 @@ import os
 import random
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import pytest
@@ -184,14 +184,19 @@ def retrieval_by_tokens(group, settings):
     q, drawn = plain.queries(7), RandomOptions(sharded, counts)
     for names in ([], ["bool_mask", "alibi_slopes"], ["additive_mask", "window", "sink_logits"]):
         given = drawn.draw(names)
-        chosen = cache.select(0, step, q, **given)
+        listed_only = {**given, "sparse": replace(sparse, compensate=False)}
+        chosen = cache.select(0, step, q, **listed_only)
         torch.testing.assert_close(
-            cache.attend(0, step, q, **given), plain.cache.attend(0, whole, q, visible=chosen, **given)
+            cache.attend(0, step, q, **listed_only), plain.cache.attend(0, whole, q, visible=chosen, **given)
         )
         seen = plain.cache.select(0, whole, q, sparse=False, **given)
         assert all(
             torch.isin(a[a >= 0], b).all() for a, b in zip(chosen.flatten(0, 1), seen.flatten(0, 1), strict=True)
         )
+    if sparse.selector in ("auto", "sketch"):  # each rank gives back the mass that it skipped, to its retrieved keys
+        flat = torch.zeros_like(q)
+        lse, dense = (cache.attend(0, step, flat, return_lse=True, sparse=own)[1] for own in (None, False))
+        torch.testing.assert_close(lse, dense, rtol=0, atol=1e-3)
 
 
 def files(group, shard, directory):

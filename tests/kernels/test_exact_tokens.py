@@ -75,7 +75,7 @@ def test_a_hidden_nan_spoils_neither_part(backend):
 
 @pytest.mark.parametrize("selector", ["sketch", "minmax"])
 def test_retrieved_keys(backend, selector):
-    sparse = kvstore.Sparse(128, sink_tokens=2, local_tokens=8, dense_layers=0, selector=selector)
+    sparse = kvstore.Sparse(128, sink_tokens=2, local_tokens=8, dense_layers=0, selector=selector, compensate=False)
     batch = ExactBatch(backend, [700, 300], exact_tokens=100, sparse=sparse)
     step, q = batch.cache.view(batch.seqs, [1, 1]), batch.queries(2)
     chosen = batch.cache.select(0, step, q)

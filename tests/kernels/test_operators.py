@@ -77,7 +77,7 @@ def test_a_pool_past_four_gigabytes_and_2_to_the_31_elements(default_backend):
 )
 def test_a_bad_id_or_length_is_named_before_anything_is_written(default_backend, name, argument, index, value, message):
     call = valid_calls("q8_0", "sketch")[name]
-    call.pop("use_visible", None), call.pop("visible", None)
+    call = {key: x for key, x in call.items() if key not in ("use_visible", "visible", "floors", "floored_keys")}
     call[argument][index] = value
     before = call["k_pool"].zero_().clone()
     with pytest.raises(REFUSED, match=message):

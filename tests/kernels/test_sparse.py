@@ -10,7 +10,16 @@ from tests.support import reference
 from tests.support.accuracy import FORMATS, assert_attention, assert_same
 from tests.support.batch import Batch
 from tests.support.random_options import NAMES, RandomOptions
-from tests.support.retrieval import GRANULARITIES, SELECTORS, chosen, decode_step, key_lists, small_sparse, sparse_batch
+from tests.support.retrieval import (
+    GRANULARITIES,
+    SELECTORS,
+    chosen,
+    decode_step,
+    key_lists,
+    reading,
+    small_sparse,
+    sparse_batch,
+)
 
 TWO_KINDS = pytest.mark.parametrize("selector", ["sketch", "minmax"])
 
@@ -18,10 +27,10 @@ TWO_KINDS = pytest.mark.parametrize("selector", ["sketch", "minmax"])
 def check_sparse(batch, step, counts, layer=0, **options):
     """Assert that `attend` equals the reference over the selected keys, and return those."""
     q = batch.queries(sum(counts))
-    visible = batch.cache.select(layer, step, q, **options)
+    read = reading(batch.cache, layer, step, q, **options)
     out, lse = batch.cache.attend(layer, step, q, return_lse=True, **options)
-    assert_attention(out, lse, q, batch.stored(layer), counts, batch.kv_dtype, **{**options, "visible": visible})
-    return key_lists(visible)
+    assert_attention(out, lse, q, batch.stored(layer), counts, batch.kv_dtype, **options | read)
+    return key_lists(read["visible"])
 
 
 @pytest.mark.parametrize("selector", SELECTORS)
@@ -276,7 +285,7 @@ def test_a_choice_for_each_head_is_not_reused_by_another_number_of_heads(default
     for _ in range(2):
         step = batch.append(seq, *batch.tokens(1))
         batch.cache.attend(0, step, batch.queries(1))
-    afresh = batch.cache.select(layer, step, q, sparse=small_sparse(granularity="q_head"))
+    afresh = batch.cache.select(layer, step, q, sparse=small_sparse(granularity="q_head", compensate=False))
     assert_same(batch.cache.select(layer, step, q), afresh)
 
 
@@ -293,6 +302,6 @@ def test_a_prompt_beside_a_sparse_token_gets_no_list_of_keys(default_backend, mo
     q, mask, results, call = batch.queries(302), torch.rand(302, 1, 900) < 0.9, [], pool.call
     monkeypatch.setattr(pool, "call", lambda *args, **more: results.append(call(*args, **more)) or results[-1])
     found = batch.cache.attend(0, batch.cache.view(batch.seqs, counts), q, mask=mask)
-    assert [len(result[2]) for result in results if len(result) == 3] == [2]
+    assert [len(result[2]) for result in results if len(result) == 5] == [2]
     rows = zip(batch.seqs, q.split(counts), mask.split(counts), strict=True)
     assert torch.equal(found, torch.cat([batch.attend(seq, own, mask=part)[0] for seq, own, part in rows]))

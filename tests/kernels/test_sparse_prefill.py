@@ -10,6 +10,7 @@ from tests.support.accuracy import FORMATS, assert_attention, assert_same
 from tests.support.batch import Batch
 from tests.support.prefill_rule import TILE, clustered, skipped_tiles
 from tests.support.random_options import rope_tables
+from tests.support.retrieval import reading
 
 SPARSE = kvstore.Sparse(1.0, dense_layers=0, prefill_mass=0.9)
 LENGTH = 24 * TILE
@@ -178,9 +179,9 @@ def test_a_step_can_mix_sparse_prompts_with_sparse_decoding(backend):
     batch.add(*batch.tokens(900))
     q, counts = torch.cat([q[-100:], batch.queries(1)]), [100, 1]
     step = batch.cache.view(batch.seqs, counts)
-    keys = batch.cache.select(0, step, q)
+    keys = (read := reading(batch.cache, 0, step, q))["visible"]
     out, lse = batch.cache.attend(0, step, q, return_lse=True)
-    assert_attention(out, lse, q, batch.stored(), counts, "f32", visible=keys)
+    assert_attention(out, lse, q, batch.stored(), counts, "f32", **read)
     assert (keys[-1] >= 0).sum(1).tolist() == [400, 400] and (keys[99] < 0).any()
     assert batch.cache.read_counts() == (round((keys >= 0).sum().item() / 2), sum(range(LENGTH - 99, LENGTH + 1)) + 900)
 

@@ -14,7 +14,7 @@ TREES = {
     for path in PACKAGE.rglob("*.py")
 }
 # The extension, the operators that are no part of the interface, and Python's public names with an underscore.
-SHARED = {"_C", "_mass", "_anchors", "_summarize", "_decode", "_prefill", "_retrieve", "_linear", "_count"}
+SHARED = {"_C", "_mass", "_anchors", "_summarize", "_decode", "_prefill", "_retrieve", "_linear", "_count", "_choose"}
 SHARED |= {"_replace", "_make", "_fields", "_exit"}
 # Where other libraries' private names may stand.
 FOREIGN = ("kvstore.hf.compat", "kvstore.native.operators", "kvstore.native.fused", "kvstore.native.graphs")

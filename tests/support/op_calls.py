@@ -7,7 +7,7 @@ from tests.support.random_options import rope_tables
 
 ops = torch.ops.kvstore
 OPERATORS = ("update", "get", "attend", "select", "merge", "_prefill", "_retrieve", "_mass", "_anchors", "_summarize")
-OPERATORS += ("_count",)
+OPERATORS += ("_count", "_choose")
 EVERYWHERE = tuple(name for name in OPERATORS if name != "_prefill")  # that one has no CUDA kernel
 FUSED = "_decode"  # two of those in one call: it may write before its second half refuses an argument
 CPU_ONLY = "_linear"
@@ -58,13 +58,15 @@ def valid_calls(kv_dtype, selector):
         "importance": torch.rand(2, 150, 2),
     }
     select.update(modes=ints(1, *[2] * 19, 0), reused=ints(3, 9, -1).expand(21, 2, 3).clone())
+    fresh = {"compensate": selector == "sketch", "modes": ints(*[1] * 20, 0), "reused": None}
     tiles = dict(q=torch.randn(100, 4, 40), cu_seqlens_q=ints(0, 90, 100), **keys, softcap=5.0)
     rule = {"prefill_ends": ints(150, 0), "prefill_mass": 0.5, "keep_sink": 0, "keep_local": 0, "width": 2}
     one_sequence = keys | {"block_table": keys["block_table"][:1], "cache_seqlens": ints(150), "released_blocks": None}
     return {
         "update": update,
         "get": dict(**keys, **values, sequence=0, start=30, stop=100, head_dim=40, v_head_dim=40),
-        "attend": {**queries, **rope, **attend},
+        "attend": {**queries, **rope, **attend, "floors": torch.randn(21, 4), "floored_keys": ints(*[[5, 15]] * 21)},
+        "_choose": {**queries, **summary, **select, **fresh},
         "select": {**queries, **summary, **select},
         "_prefill": {**tiles, **attend, "visible": None, "use_visible": None, **rule},
         "_retrieve": {**queries, **summary, **select, **{name: x for name, x in attend.items() if name != "visible"}},

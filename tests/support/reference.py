@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-PER_TOKEN_OPTIONS = ("tree_mask", "visible", "q_positions")
+PER_TOKEN_OPTIONS = ("tree_mask", "visible", "floors", "q_positions")
 
 
 class Exact(NamedTuple):
@@ -84,9 +84,13 @@ def weights(
     k_positions=None,
     sink_logits=None,
     exact=None,
+    floors=None,
     **visibility,
 ):
-    """Return the weights [count, heads, length], the LSE [count, heads] and the distances p - j [count, 1, length]."""
+    """Return the weights [count, heads, length], the LSE [count, heads] and the distances p - j [count, 1, length].
+
+    `floors` is [count, heads, 3]: the logarithm of what is added to a key's weight, and the range of keys that get it.
+    """
     (count, heads, dim), (length, kv_heads, _) = q.shape, k.shape
     q, k = q.to(dtype), k.to(dtype)
     p, j = positions(count, length, visibility.get("tree_mask"))
@@ -120,6 +124,9 @@ def weights(
     if mask is not None and mask.is_floating_point():
         scores = scores + mask.to(dtype)
 
+    if floors is not None:
+        (logits, first, end), keys = floors.split(1, -1), torch.arange(length)
+        scores = scores.logaddexp(logits.to(dtype)).where((keys >= first) & (keys < end), scores)
     scores = scores.masked_fill(~seen_keys(count, heads, length, **visibility), -math.inf)
     sink = torch.full((heads,), -math.inf) if sink_logits is None else sink_logits
     scores = torch.cat([scores, sink.to(dtype).expand(count, heads)[..., None]], dim=-1)

@@ -3,6 +3,8 @@
 import torch
 
 import kvstore
+from kvstore.cache import sparsity_of
+from kvstore.retrieval.selection import Queries
 from tests.support.batch import Batch
 from tests.support.block_rules import BLOCK_SELECTORS
 
@@ -35,3 +37,19 @@ def key_lists(visible):
 def chosen(batch, seq, q, layer=0, **options):
     """The key lists of the last of the queries q."""
     return key_lists(batch.cache.select(layer, decode_step(batch, [len(q)], [seq]), q, **options))[-1]
+
+
+def reading(cache, layer, step, q, **options):
+    """The reference's options for what `attend` reads: the selected keys, and any floors that the kernels find."""
+    found, sparse = {"visible": cache.select(layer, step, q, **options)}, sparsity_of(cache, options)
+    if sparse is None or layer < sparse.dense_layers:
+        return found
+    own = cache.retrieval.step_under(step, sparse)
+    if own.sparse_sequences is None:
+        return found
+    _, queries, arguments = cache._checked_queries(layer, step, q, options)
+    _, logits, keys = cache.retrieval.choose(Queries(layer, own, queries, sparse, arguments), remember=False)
+    if logits is None:
+        return found
+    floors = torch.cat([logits[..., None].double(), keys[:, None].expand(*logits.shape, 2)], 2)
+    return found | {"floors": floors.to(q.device)}

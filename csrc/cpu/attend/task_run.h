@@ -1,6 +1,7 @@
 // The one attention computation: for each tile, score, modify, fold into the softmax, add the values.
 #pragma once
 
+#include "cpu/attend/floors.h"
 #include "cpu/attend/heavy_keys.h"
 #include "cpu/attend/scored_tiles.h"
 #include "cpu/attend/softmax.h"
@@ -110,7 +111,8 @@ class TaskRun {
     for (int64_t row = band.begin; row < band.end; ++row, scores += kTile) {
       if (kWeights == Weights::kExact) ahead.nudge();
       const auto missed = [&](int t) { return tiles_.scorer().packed()->missed(tiles_.tile().k, row, t); };
-      const Vec top = heavy_ ? heavy_->correct(row, scores, softmax_, missed) : top_of_tile(scores);
+      Vec top = heavy_ ? heavy_->correct(row, scores, softmax_, missed) : top_of_tile(scores);
+      if (params_.floors) top = lift(static_cast<int>(row), scores);
       softmax_.fold<kWeights>(row, scores, top, totals(row), width_);
     }
   }
@@ -127,6 +129,13 @@ class TaskRun {
         softmax_.fold<kWeights>(row, tiles_.scores(row), tops_[row - first], totals(row), width_);
       }
     }
+  }
+
+  /// Returns the new `top_of_tile`.
+  Vec lift(int row, float* scores) const {
+    if (params_.reads_list(queries_.block.seq))
+      add_floor(params_.floors, queries_.block.token(row), queries_.block.head(row), tiles_.tile().keys, scores);
+    return top_of_tile(scores);
   }
 
   /// They go to the second half of a row's totals, as the first may be rotated.

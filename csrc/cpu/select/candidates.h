@@ -7,10 +7,13 @@
 namespace kvstore::cpu {
 namespace {
 
-/// What a scan found for one query head.
+/// What a scan found in one span of keys.
 struct Found {
-  Candidates candidates;
-  SoftmaxState mass;  // estimated, of all the open keys; kept only under top_p
+  explicit Found(int rows = 0) : candidates(rows), masses(rows), passed(rows) {}
+
+  Candidates candidates;             // the open items that exceed some row's threshold
+  std::vector<SoftmaxState> masses;  // under top_p: each row's estimate for all the open items
+  std::vector<SoftmaxState> passed;  // under `compensate`: the same for the open keys that are no candidates
 };
 
 /// The keys that a scan may propose: allowed, and not yet taken.
@@ -32,18 +35,19 @@ __attribute__((noinline)) inline const float* block_anchors(const Summaries& sum
 class Scan {
  public:
   /// Keys from `limit` on are not looked at.
-  Scan(const SelectParams& params, const QueryBlock& block, OpenKeys open, int64_t limit)
+  Scan(const SelectParams& params, const QueryBlock& block, OpenKeys open, int64_t limit, float scale_factor)
       : params_(params),
         queries_(params, block),
         stored_(queries_.stored(params.k_pool)),
         open_(open),
         limit_(limit),
         thresholds_(block.heads, -kInfinity) {
-    if (params.summaries.selector == Selector::kSketch) sketches_.emplace(queries_, limit);
+    if (params.summaries.selector == Selector::kSketch) sketches_.emplace(queries_, limit, scale_factor);
   }
 
-  bool sums_mass() const { return params_.top_p != 0.0f; }
-  int first_head() const { return queries_.block.first_head; }
+  bool sums_mass() const { return params_.top_p != 0.0f || params_.floors; }
+  int rows() const { return queries_.rows; }
+  float threshold(int row) const { return thresholds_[row]; }
   /// Whether some of a row's open keys are kept from its candidates.
   bool is_cut_short(int row) const { return thresholds_[row] != -kInfinity; }
 
@@ -63,10 +67,10 @@ class Scan {
     places[0].locate(params_, stored_.seq, first_of(0), limit_);
     for (int64_t tile = 0; tile < tiles; ++tile) {
       places[(tile + 1) % 2].locate(params_, stored_.seq, first_of(tile + 1), limit_);
-      const uint64_t open = score_tile(first_of(tile), of_head(places[tile % 2].at), of_head(places[(tile + 1) % 2].at),
-                                       worker.scores.data(), worker);
+      score_tile(first_of(tile), of_head(places[tile % 2].at), of_head(places[(tile + 1) % 2].at), worker.scores.data(),
+                 worker);
       for (int row = 0; row < queries_.rows; ++row)
-        store(&sample[(row * tiles + tile) * kLanes], best_of_lanes(open, &worker.scores[row * kTile]));
+        store(&sample[(row * tiles + tile) * kLanes], top_of_tile(&worker.scores[row * kTile]));
     }
     for (int row = 0; row < queries_.rows; ++row)
       thresholds_[row] = threshold_of(&sample[row * tiles * kLanes], tiles * kLanes, wanted / every);
@@ -74,12 +78,15 @@ class Scan {
 
   /// What one thread needs for a scan.
   struct Worker {
-    explicit Worker(const Scan& scan) : passes(scan.queries_), scores(scan.queries_.rows * kRunTokens) {
-      std::fill_n(scores.data(), scan.queries_.rows * kRunTokens, 0.0f);
+    explicit Worker(const Scan& scan)
+        : passes(scan.queries_), scores(scan.rows() * kTile), passed(scan.rows() * kLanes) {
+      std::fill_n(scores.data(), scan.rows() * kTile, 0.0f);
+      std::fill_n(passed.data(), scan.rows() * kLanes, 0.0f);
     }
 
     Passes passes;
-    Buffer<float> scores;
+    Buffer<float> scores;  // [rows, kTile]
+    Buffer<float> passed;  // a vector for each row: see `sift`
     std::unique_ptr<Scorer> exact;
   };
 
@@ -87,33 +94,30 @@ class Scan {
     return {places, stored_.head * params_.summaries.bytes.stride[1]};
   }
 
-  /// Adds one chunk's keys to `found`, which has an entry for each row. Fetches the sketches that are read `next`.
-  void scan_keys(int64_t chunk, HeadSketches own, HeadSketches next, Found* found, Worker& worker) const {
+  /// Adds one chunk's keys to `found`. Fetches the sketches that are read `next`.
+  void scan_keys(int64_t chunk, HeadSketches own, HeadSketches next, Found& found, Worker& worker) const {
     const int rows = queries_.rows;
     // These sets lie in the cache of the core that wrote them.
     for (const KeySet* set : {&open_.allowed, &open_.taken}) set->prefetch(chunk + 4 * kRunTokens);
-    for (int row = 0; row < rows; ++row) found[row].candidates.make_room(kRunTokens + kTakenBlindly);
-    // In a long sequence most tiles have no candidate for a row. Those that do are listed, without a branch.
-    Hit hits[kListedHits + 1];
-    int count = 0;
-    const auto keep_hits = [&] {
-      for (const Hit& hit : std::span(hits, std::exchange(count, 0))) keep(hit, found[hit.row].candidates);
-    };
     float* scores = worker.scores.data();
-    const int64_t end = lesser(chunk + kRunTokens, limit_);
-    for (int64_t first = chunk; first < end; first += kTile, scores += rows * kTile) {
+    found.candidates.reserve(found.candidates.size() + kRunTokens + kLanes);
+    for (int64_t first = chunk; first < lesser(chunk + kRunTokens, limit_); first += kTile) {
       const int64_t index = (first - chunk) / kHeaderTokens;
-      const uint64_t open = score_tile(first, own.from(index), next.from(index), scores, worker);
-      for (int row = 0; row < rows && open != 0; ++row) {
-        const uint64_t above = open & scores_above(scores + row * kTile, thresholds_[row]);
-        hits[count] = {above, scores + row * kTile, static_cast<int32_t>(first), row};
-        count += above != 0 ? 1 : 0;
-        if (count > kListedHits) keep_hits();
+      score_tile(first, own.from(index), next.from(index), scores, worker);
+      for (int row = 0; row < rows && params_.top_p != 0.0f; ++row)
+        found.masses[row].merge(mass_of(scores + row * kTile));
+      if (rows == 4) {
+        sift(Constant<4>{}, first, scores, found.candidates, worker.passed.data());
+      } else {
+        sift(rows, first, scores, found.candidates, worker.passed.data());
       }
-      for (int row = 0; row < rows && open != 0 && sums_mass(); ++row)
-        found[row].mass.merge(mass_of(open, scores + row * kTile));
     }
-    keep_hits();
+  }
+
+  /// Call after a span's last chunk.
+  void finish_keys(Found& found, const Worker& worker) const {
+    for (int row = 0; row < rows() && params_.floors; ++row)
+      found.passed[row] = {thresholds_[row], sum_of(load(&worker.passed[row * kLanes])) / kChordExcess};
   }
 
   /// Lists the memory that scanning the blocks of `keys` will read.
@@ -129,7 +133,7 @@ class Scan {
   }
 
   /// Scores every block that has an open key.
-  void scan_blocks(int64_t start, Found* found, float* scratch, Lookahead& ahead) const {
+  void scan_blocks(int64_t start, Found& found, float* scratch, Lookahead& ahead) const {
     const KeyRange chunk{start, lesser(start + kRunTokens, limit_)};
     const int channels = queries_.channels;
     const int64_t block_size = params_.paging.block_size;
@@ -139,6 +143,8 @@ class Scan {
       const KeyRange keys = chunk.overlap({first, first + block_size});
       const int64_t count = open_.count(keys);
       if (count == 0) continue;
+      const int64_t entry = found.candidates.append(1);
+      found.candidates.items()[entry] = static_cast<int32_t>(params_.paging.block_of(first));
       const float* anchors = block_anchors(params_.summaries, stored_, keys, params_.importance, scratch);
       for (int row = 0; row < queries_.rows; ++row) {
         Vec sum{};
@@ -151,9 +157,8 @@ class Scan {
           sum += best;
         }
         const float score = sum_of(sum) * magnitude(scale);
-        if (!(score > -kInfinity)) continue;
-        found[row].candidates.add({score, static_cast<int32_t>(params_.paging.block_of(first))});
-        if (params_.top_p != 0.0f) found[row].mass.merge({score, static_cast<float>(count)});
+        found.candidates.scores(row)[entry] = score;
+        if (params_.top_p != 0.0f && score > -kInfinity) found.masses[row].merge({score, static_cast<float>(count)});
       }
     }
   }
@@ -185,54 +190,62 @@ class Scan {
     return threshold;
   }
 
-  /// Returns the tile's open keys. Only their scores mean anything.
-  KVSTORE_INLINE uint64_t score_tile(int64_t first, HeadSketches own, HeadSketches next, float* scores,
-                                     Worker& worker) const {
+  /// Keys that are not open get -infinity.
+  KVSTORE_INLINE void score_tile(int64_t first, HeadSketches own, HeadSketches next, float* scores,
+                                 Worker& worker) const {
     const uint64_t open = open_.word(first);
-    if (open == 0) return 0;
+    if (open == 0) return void(std::fill_n(scores, rows() * kTile, -kInfinity));
     sketches_->score(first, open, own, next, scores, worker.exact);
     if (worker.passes.modifies()) {
       KeyTile tile;
       tile.set_range(first, static_cast<int>(lesser<int64_t>(kTile, limit_ - first)));
-      worker.passes.apply(tile, {0, queries_.rows}, scores);
+      worker.passes.apply(tile, {0, rows()}, scores);
     }
-    return open;
+    for (uint64_t closed = ~open; closed != 0; closed &= closed - 1) {
+      for (int row = 0; row < rows(); ++row) scores[row * kTile + __builtin_ctzll(closed)] = -kInfinity;
+    }
   }
 
-  /// Hides the keys that are not `open`.
-  static Vec best_of_lanes(uint64_t open, float* scores) {
-    for (uint64_t closed = ~open; closed != 0; closed &= closed - 1) scores[__builtin_ctzll(closed)] = -kInfinity;
-    return top_of_tile(scores);
+  /// The mean ratio of a float's bits, read as a straight line between powers of two, to the exponential.
+  static constexpr float kChordExcess = 1.0407f;
+
+  /// Within 4% of kChordExcess times exp(x), for x up to 0, and 0 for NaN. That is far closer than a sketch's estimate,
+  /// and evens out over many keys.
+  KVSTORE_INLINE static Vec chord(Vec x) {
+    const Vec bits = fma(x, splat(0x1p23f * 1.44269504f), splat(0x1p23f * 127));
+    return as_floats(__builtin_convertvector(larger(bits, Vec{}), Words));
   }
 
-  /// One row's candidates in one tile.
-  struct Hit {
-    uint64_t keys;
-    const float* scores;
-    int32_t first;
-    int row;
-  };
-  static constexpr int kListedHits = 32;
-
-  /// A tile rarely has more candidates than this. Writing that many whether or not they exist spares a branch that
-  /// could not be predicted.
-  static constexpr int kTakenBlindly = 4;
-
-  KVSTORE_INLINE static void keep(Hit hit, Candidates& candidates) {
-    uint64_t keys = hit.keys;
-    Candidate* out = candidates.end();
-    candidates.grow(__builtin_popcountll(keys));
-    do {
-      KVSTORE_UNROLL
-      for (int i = 0; i < kTakenBlindly; ++i, keys &= keys - 1) {
-        const int t = __builtin_ctzll(keys | uint64_t{1} << 63);
-        *out++ = {hit.scores[t], hit.first + t};
+  /// Adds a tile's keys that exceed some row's threshold to the candidates. Under `compensate` the others add their
+  /// `chord(score - threshold)` to `passed`. `rows` may be a Constant.
+  template <class Count>
+  KVSTORE_INLINE void sift(Count rows, int64_t first, const float* scores, Candidates& candidates,
+                           float* passed) const {
+    const float* thresholds = thresholds_.data();
+    const int64_t pitch = candidates.scores(1) - candidates.scores(0);
+    int32_t* items = candidates.items() + candidates.size();
+    float* kept = candidates.scores(0) + candidates.size();
+    const bool sums = static_cast<bool>(params_.floors);
+    int64_t count = 0;
+    KVSTORE_UNROLL
+    for (int t = 0; t < kTile; t += kLanes) {
+      Vec most{};  // by which a threshold is exceeded
+      for (int row = 0; row < rows; ++row) most = larger(load(scores + row * kTile + t) - thresholds[row], most);
+      const Packer above(lanes_above(most, Vec{}));
+      store(items + count, above.pack(lane_numbers() + static_cast<int32_t>(first + t)));
+      for (int row = 0; row < rows; ++row) {
+        const Vec own = load(scores + row * kTile + t);
+        store(kept + row * pitch + count, as_floats(above.pack(as_words(own))));
+        const Vec sum = load(passed + row * kLanes);
+        if (sums) store(passed + row * kLanes, most > 0.0f ? sum : sum + chord(own - thresholds[row]));
       }
-    } while (keys != 0);
+      count += above.count;
+    }
+    candidates.append(count);
   }
 
-  static SoftmaxState mass_of(uint64_t open, float* scores) {
-    const float max = largest_of(best_of_lanes(open, scores));
+  static SoftmaxState mass_of(const float* scores) {
+    const float max = largest_of(top_of_tile(scores));
     if (max == -kInfinity) return {};
     Vec sum{};
     for (int t = 0; t < kTile; t += kLanes) sum += exponential(load(scores + t) - max);

@@ -21,43 +21,48 @@ void for_words(KeyRange keys, const Run& run) {
 }  // namespace
 
 void Candidates::move_to(int64_t capacity) {
-  Buffer<Candidate> larger(capacity);
-  std::copy(begin(), end(), larger.data());
-  memory_ = std::move(larger);
+  Buffer<int32_t> items(capacity);
+  Buffer<float> all(rows_ * capacity);
+  std::copy_n(items_.data(), size_, items.data());
+  for (int row = 0; row < rows_; ++row) std::copy_n(scores(row), size_, &all[row * capacity]);
+  items_ = std::move(items);
+  scores_ = std::move(all);
   capacity_ = capacity;
 }
 
-Ranking::Ranking(const std::vector<const Candidates*>& parts) {
+Ranking::Ranking(const std::vector<const Candidates*>& parts, int row, float threshold) {
   constexpr int64_t kMeanBucket = 8;  // fewer buckets make the histogram cheaper, and putting one in order dearer
   int64_t count = 0;
+  for (const auto* part : parts) count += part->size();
+  const Buffer<Candidate> found(count + 1);
+  count = 0;
+  for (const auto* part : parts) {
+    const float* scores = part->scores(row);
+    const int32_t* items = part->items();
+    for (int64_t i = 0, size = part->size(); i < size; ++i) {
+      found[count] = {scores[i], items[i]};
+      count += scores[i] > threshold ? 1 : 0;
+    }
+  }
   float least = FLT_MAX;
   float most = -FLT_MAX;
-  for (const auto* part : parts) {
-    count += part->size();
-    // A sample will do: what lies outside its range goes to the first or the last bucket.
-    for (int64_t i = 0; i < part->size(); i += 16) {
-      least = lesser(least, part->begin()[i].score);
-      most = greater(most, part->begin()[i].score);
-    }
+  // A sample will do: what lies outside its range goes to the first or the last bucket.
+  for (int64_t i = 0; i < count; i += 16) {
+    least = lesser(least, found[i].score);
+    most = greater(most, found[i].score);
   }
   const auto last = static_cast<int32_t>(lesser<int64_t>(count / kMeanBucket, UINT16_MAX));
   const float density = static_cast<float>(last) / (most - least);
   const Buffer<uint16_t> buckets(count);
-  uint16_t* bucket = buckets.data();
-  for (const auto* part : parts) {
-    bucket = std::transform(part->begin(), part->end(), bucket, [=](Candidate candidate) {
-      return static_cast<int32_t>(clamped((most - candidate.score) * density, 0.0f, static_cast<float>(last)));
-    });
-  }
+  std::transform(found.data(), found.data() + count, buckets.data(), [=](Candidate candidate) {
+    return static_cast<int32_t>(clamped((most - candidate.score) * density, 0.0f, static_cast<float>(last)));
+  });
   size_ = count;
   candidates_ = Buffer<Candidate>(count);
   bucket_ends_.resize(last + 1);
   for (int64_t i = 0; i < count; ++i) ++bucket_ends_[buckets[i]];
   std::exclusive_scan(bucket_ends_.begin(), bucket_ends_.end(), bucket_ends_.begin(), 0);
-  bucket = buckets.data();
-  for (const auto* part : parts) {
-    for (const Candidate candidate : *part) candidates_[bucket_ends_[*bucket++]++] = candidate;
-  }
+  for (int64_t i = 0; i < count; ++i) candidates_[bucket_ends_[buckets[i]]++] = found[i];
 }
 
 void Ranking::settle(int64_t rank) {
@@ -88,6 +93,12 @@ void KeySet::add(KeyRange keys) {
 void KeySet::remove(int64_t key) {
   size_ -= holds(key) ? 1 : 0;
   words_[key >> 6] &= ~(uint64_t{1} << (key & 63));
+}
+
+int64_t KeySet::count(KeyRange keys) const {
+  int64_t count = 0;
+  for_words(keys, [&](int64_t word, uint64_t mask) { count += std::popcount(mask & words_[word]); });
+  return count;
 }
 
 int64_t KeySet::count_without(const KeySet& other, KeyRange keys) const {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/paging.h"
@@ -16,27 +17,31 @@ struct Candidate {
   int32_t item;
 };
 
-/// A list that may be written past its end, within the room that was asked for.
+/// Items in rising order, each with a score for every one of some heads. There is room for whole vectors of them.
 class Candidates {
  public:
+  explicit Candidates(int rows = 1) : rows_(rows) {}
+
   int64_t size() const { return size_; }
-  Candidate* begin() const { return memory_.data(); }
-  Candidate* end() const { return memory_.data() + size_; }
+  int32_t* items() const { return items_.data(); }
+  float* scores(int row) const { return &scores_[row * capacity_]; }
 
-  void make_room(int64_t more) {
-    if (size_ + more > capacity_) move_to(2 * size_ + more + more / 2);
+  /// Returns the index of the first of `count` new entries, which the caller fills.
+  int64_t append(int64_t count) {
+    reserve(size_ + count);
+    return std::exchange(size_, size_ + count);
   }
-  void grow(int64_t written) { size_ += written; }
 
-  void add(Candidate candidate) {
-    make_room(1);
-    memory_[size_++] = candidate;
+  void reserve(int64_t count) {
+    if (count > capacity_) move_to(round_up<int64_t>(greater(count, 2 * capacity_), kLineBytes / sizeof(float)));
   }
 
  private:
   void move_to(int64_t capacity);
 
-  Buffer<Candidate> memory_;
+  int rows_;
+  Buffer<int32_t> items_;
+  Buffer<float> scores_;  // [rows, capacity]
   int64_t size_ = 0;
   int64_t capacity_ = 0;
 };
@@ -45,8 +50,8 @@ class Candidates {
 /// only a bucket in which a rank is asked for is put in order. Ranks are asked for in rising order.
 class Ranking {
  public:
-  /// No score is NaN.
-  explicit Ranking(const std::vector<const Candidates*>& parts);
+  /// Of the items whose score in `row` exceeds `threshold`.
+  Ranking(const std::vector<const Candidates*>& parts, int row, float threshold);
 
   int64_t size() const { return size_; }
 
@@ -90,6 +95,7 @@ class KeySet {
   void add(KeyRange keys);
   void add(std::span<const Candidate> keys);
   void remove(int64_t key);
+  int64_t count(KeyRange keys) const;
   /// How many of `keys` are in this set and not in `other`.
   int64_t count_without(const KeySet& other, KeyRange keys) const;
   /// Writes the keys in ascending order and pads them with -1.

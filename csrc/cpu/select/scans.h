@@ -10,10 +10,8 @@ namespace {
 
 using Scans = std::vector<const Scan*>;
 
-/// `found_by(scan)` has an entry for each of a scan's rows.
-template <class FoundBy>
-void scan_sketches(const SelectParams& params, int64_t seq, const Scans& scans, KeyRange keys,
-                   const FoundBy& found_by) {
+/// `found` has an entry for each scan.
+inline void scan_sketches(const SelectParams& params, int64_t seq, const Scans& scans, KeyRange keys, Found* found) {
   std::vector<Scan::Worker> workers;
   workers.reserve(scans.size());
   for (const Scan* scan : scans) workers.emplace_back(*scan);
@@ -27,13 +25,13 @@ void scan_sketches(const SelectParams& params, int64_t seq, const Scans& scans, 
       const Scan& scan = *scans[index];
       const HeadSketches coming =
           index + 1 < scans.size() ? scans[index + 1]->of_head(own.at) : scans[0]->of_head(next.at);
-      scan.scan_keys(chunk, scan.of_head(own.at), coming, found_by(scan), workers[index]);
+      scan.scan_keys(chunk, scan.of_head(own.at), coming, found[index], workers[index]);
     }
   }
+  for (size_t index = 0; index < scans.size(); ++index) scans[index]->finish_keys(found[index], workers[index]);
 }
 
-template <class FoundBy>
-void scan_anchors(const SelectParams& params, const Scans& scans, KeyRange keys, const FoundBy& found_by) {
+inline void scan_anchors(const SelectParams& params, const Scans& scans, KeyRange keys, Found* found) {
   const Buffer<float> scratch(params.summaries.anchors * params.k_pool.layout.padded_channels());
   Lookahead ahead;
   for (int64_t chunk = keys.begin; chunk < keys.end; chunk += kRunTokens) {
@@ -42,15 +40,15 @@ void scan_anchors(const SelectParams& params, const Scans& scans, KeyRange keys,
       ahead.clear();
       scans[(index + 1) % scans.size()]->list_anchors({next_chunk, lesser(next_chunk + kRunTokens, keys.end)}, ahead);
       ahead.seal();
-      scans[index]->scan_blocks(chunk, found_by(*scans[index]), scratch.data(), ahead);
+      scans[index]->scan_blocks(chunk, found[index], scratch.data(), ahead);
       ahead.finish();
     }
   }
 }
 
-/// Runs `scans` over `keys` of a sequence and returns what they found, [spans, heads] for the query `heads`.
+/// Runs `scans` over `keys` of a sequence and returns what they found, [spans, scans].
 inline std::vector<Found> run_scans(const SelectParams& params, int64_t seq, const Scans& scans, KeyRange keys,
-                                    KeyRange heads, int threads) {
+                                    int threads) {
   // A span is one task. Sums of mass would change with the cuts, so those must not depend on the thread count.
   // Otherwise few are best, unless they are so long that a thread which finishes early would wait for long.
   constexpr int64_t kLongestSpan = 16384;
@@ -58,14 +56,13 @@ inline std::vector<Found> run_scans(const SelectParams& params, int64_t seq, con
   const int64_t most_spans = scans[0]->sums_mass() ? 32 : shared_spans;
   const auto span_keys = round_up<int64_t>(ceil_div(keys.size(), most_spans), 4 * kRunTokens);
   const int64_t spans = ceil_div(keys.size(), span_keys);
-  std::vector<Found> found(spans * heads.size());
+  std::vector<Found> found(spans * scans.size());
   parallel_for(spans, threads, [&](int64_t span) {
     const KeyRange own = keys.overlap({keys.begin + span * span_keys, keys.begin + (span + 1) * span_keys});
-    const auto found_by = [&](const Scan& scan) {
-      return &found[span * heads.size() + scan.first_head() - heads.begin];
-    };
-    if (params.summaries.selector == Selector::kSketch) return scan_sketches(params, seq, scans, own, found_by);
-    scan_anchors(params, scans, own, found_by);
+    Found* results = &found[span * scans.size()];
+    for (size_t index = 0; index < scans.size(); ++index) results[index] = Found(scans[index]->rows());
+    if (params.summaries.selector == Selector::kSketch) return scan_sketches(params, seq, scans, own, results);
+    scan_anchors(params, scans, own, results);
   });
   return found;
 }

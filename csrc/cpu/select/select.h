@@ -1,10 +1,12 @@
-// Chooses the keys that a sparse query reads: sink and local tokens, preselected blocks, then the best of each
-// query head in turn. Pooling the heads' scores instead would let one head take the whole budget.
+// Chooses the keys that a sparse query reads: sink and local tokens, preselected blocks, then those with the
+// largest estimated share of any head's attention. Without `compensate` there are no shares, and heads take turns at
+// their best: pooling their bare scores would let one head take the whole budget.
 #pragma once
 
 #include "cpu/attend/scored_tiles.h"
 #include "cpu/attend/softmax.h"
 #include "cpu/select/scans.h"
+#include "cpu/select/shares.h"
 
 namespace kvstore::cpu {
 namespace {
@@ -39,15 +41,16 @@ class Choice {
     } else {
       preselect();
       const int64_t room = budget_ - taken_.size();
-      for (int index = 0; index < parts() && room > 0; ++index)
-        scans_.push_back(std::make_unique<Scan>(params_, part(index), open(), limit_));
-      // A head alone fills the room itself, and heads that share it rarely agree on more than this. Keeping too few
-      // costs a second scan, and never changes the result.
-      want(heads_ == 1 ? room * 3 / 2 : room * 3 / 4);
+      if (room > 0) make_scans(params_.scale_factor());
+      // A head alone fills the room itself, and by shares any one may. Heads that take turns rarely agree on more than
+      // this. Keeping too few costs a second scan.
+      want(room * (heads_ == 1 ? 6 : params_.by_share() ? 5 : 3) / 4);
     }
   }
 
-  void list_scans(std::vector<const Scan*>& scans) const {
+  /// Adds its scans to those that will be run together.
+  void list_scans(Scans& scans) {
+    first_scan_ = scans.size();
     for (const auto& scan : scans_) scans.push_back(scan.get());
   }
 
@@ -57,9 +60,14 @@ class Choice {
     return {first - first % kRunTokens, limit_};
   }
 
-  /// `found` is [spans, all heads], from running the scans.
-  void finish(const std::vector<Found>& found) {
-    if (!scans_.empty()) retrieve(found);
+  /// `found` is [spans, `scans`], from running them.
+  void finish(const std::vector<Found>& found, size_t scans) {
+    if (!scans_.empty()) {
+      adopt(found, scans);
+      retrieve();
+      if (params_.floors) spread_skipped();
+    }
+    if (params_.floors && list_ == 0) params_.floors.set_range(token_, params_.floored_keys(sequence_, place_));
     if (params_.retrieved_only) {
       for (const int32_t key : fixed_) taken_.remove(key);
     }
@@ -133,12 +141,21 @@ class Choice {
         for (int64_t key = keys.begin; key < lesser(keys.end, params_.importance.size[1]); ++key)
           sum += params_.importance(sequence_.index, key, kv_head);
       }
-      if (sum > 0.0f && open().count(keys) > 0) blocks.add({sum, static_cast<int32_t>(block)});
+      if (open().count(keys) == 0) continue;
+      const int64_t entry = blocks.append(1);
+      blocks.items()[entry] = static_cast<int32_t>(block);
+      blocks.scores(0)[entry] = sum;
     }
-    Ranking ranking({&blocks});
+    Ranking ranking({&blocks}, 0, 0.0f);
     for (int64_t rank = 0; rank < lesser(params_.preselect, ranking.size()); ++rank) {
       if (!take_block(ranking.at(rank).item)) break;
     }
+  }
+
+  void make_scans(float scale_factor) {
+    scans_.clear();
+    for (int index = 0; index < parts(); ++index)
+      scans_.push_back(std::make_unique<Scan>(params_, part(index), open(), limit_, scale_factor));
   }
 
   void want(int64_t candidates) {
@@ -146,34 +163,71 @@ class Choice {
     for (const auto& scan : scans_) scan->estimate_thresholds(scanned_keys(), allowed_.size() - taken_.size(), wanted_);
   }
 
-  void retrieve(const std::vector<Found>& found) {
-    const KeySet before = taken_;
-    const std::vector<SoftmaxState> covered = by_mass() ? mass_of_taken() : std::vector<SoftmaxState>(heads_);
-    if (take_turns(found, list_ * heads_, params_.q.heads(), before, covered)) return;
-    std::vector<const Scan*> scans;
-    list_scans(scans);
-    const KeyRange heads{list_ * heads_, (list_ + 1) * heads_};
-    do {
-      taken_ = before;
-      want(4 * wanted_ + 1);
-    } while (
-        !take_turns(run_scans(params_, sequence_.index, scans, scanned_keys(), heads, 1), 0, heads_, before, covered));
+  void adopt(const std::vector<Found>& found, size_t scans) {
+    shares_.clear();
+    found_.assign(scans_.size(), {});
+    for (size_t index = 0; index < scans_.size(); ++index) {
+      for (size_t at = first_scan_ + index; at < found.size(); at += scans) found_[index].push_back(&found[at]);
+      if (params_.floors) shares_.emplace_back(found_[index], part_heads());
+    }
   }
 
-  /// `found` is [spans, `pitch`], with this list's heads from `first` on. `before` is what was taken until now, and
-  /// `covered` its mass. False if a head ran out of candidates that its threshold had cut short.
-  bool take_turns(const std::vector<Found>& found, int first, int pitch, const KeySet& before,
-                  const std::vector<SoftmaxState>& covered) {
+  void scan_again() {
+    Scans scans;
+    list_scans(scans);
+    found_again_ = run_scans(params_, sequence_.index, scans, scanned_keys(), 1);
+    adopt(found_again_, scans.size());
+  }
+
+  void retrieve() {
+    const KeySet before = taken_;
+    const bool weighs = by_mass() || (params_.by_share() && heads_ > 1);
+    const std::vector<SoftmaxState> covered = weighs ? mass_of_taken() : std::vector<SoftmaxState>(heads_);
+    while (!(params_.by_share() ? take_shares(covered) : take_turns(before, covered))) {
+      taken_ = before;
+      want(4 * wanted_ + 1);
+      scan_again();
+    }
+  }
+
+  /// `covered` is the mass of what was taken until now. False if a key that is no candidate could have been wanted.
+  bool take_shares(std::vector<SoftmaxState> covered) {
+    std::vector<float> totals;
+    float least = -kInfinity;  // every key of more merit is a candidate
+    for (int head = 0; head < heads_; ++head) {
+      covered[head].merge(shares_[head / part_heads()].open_mass(head % part_heads()));
+      totals.push_back(is_finite(covered[head].lse()) ? covered[head].lse() : 0.0f);
+      least = greater(least, scans_[head / part_heads()]->threshold(head % part_heads()) - totals.back());
+    }
+    std::vector<Candidates> merits;
+    std::vector<const Candidates*> all;
+    merits.reserve(parts());
+    for (int index = 0; index < parts(); ++index)
+      all.push_back(&merits.emplace_back(shares_[index].merits(totals.data() + index * part_heads(), least)));
+    Ranking ranking(all, 0, least);
+    for (int64_t done = 0; taken_.size() < budget_;) {  // several parts may have the same key
+      const int64_t more = lesser(budget_ - taken_.size(), ranking.size() - done);
+      if (more == 0) return least == -kInfinity;
+      taken_.add(ranking.between(done, done + more));
+      done += more;
+    }
+    return true;
+  }
+
+  /// `before` is what was taken until now, and `covered` its mass. False if a head ran out of candidates that its
+  /// threshold had cut short.
+  bool take_turns(const KeySet& before, const std::vector<SoftmaxState>& covered) {
     std::vector<Ranking> rankings;
     std::vector<SoftmaxState> totals = covered;
     std::vector<double> missing(heads_, 1.0);  // the mass that a head still wants
     for (int head = 0; head < heads_; ++head) {
+      const int row = head % part_heads();
       std::vector<const Candidates*> spans;
-      for (size_t at = first + head; at < found.size(); at += pitch) {
-        spans.push_back(&found[at].candidates);
-        if (by_mass()) totals[head].merge(found[at].mass);
+      for (const Found* found : found_[head / part_heads()]) {
+        spans.push_back(&found->candidates);
+        if (by_mass()) totals[head].merge(found->masses[row]);
       }
-      rankings.emplace_back(spans);
+      rankings.emplace_back(spans, row, scans_[head / part_heads()]->threshold(row));
       if (by_mass())
         missing[head] = params_.top_p * totals[head].sum - covered[head].sum * totals[head].weight_of(covered[head]);
     }
@@ -215,6 +269,33 @@ class Choice {
     }
   }
 
+  /// Sets the floors.
+  void spread_skipped() {
+    // A key that one KV head's scan passed over may have been taken for another's.
+    if (parts() > 1 || !params_.by_share()) {
+      make_scans(kLeastSquaresScale);
+      want(wanted_);
+      scan_again();
+    }
+    const KeyRange floored = params_.floored_keys(sequence_, place_);
+    const int64_t count = taken_.count(floored);
+    for (int index = 0; index < parts(); ++index) {
+      const std::vector<SoftmaxState> skipped = shares_[index].mass_left(taken_);
+      for (int row = 0; row < part_heads(); ++row) {
+        const int head = part(index).first_head + row;
+        params_.floors.spread(token_, head, skipped[row], count - hidden_from(head, floored));
+      }
+    }
+  }
+
+  /// How many of these keys were taken for other heads, and are masked for this one.
+  int64_t hidden_from(int head, KeyRange keys) const {
+    int64_t count = 0;
+    for (int64_t key = keys.begin; key < keys.end && params_.scoring.mask.heads() > 1; ++key)
+      count += taken_.holds(key) && params_.scoring.mask_term(token_, head, key) == -kInfinity ? 1 : 0;
+    return count;
+  }
+
   /// Exact, as sink tokens often hold most of the mass and are what summaries describe worst.
   std::vector<SoftmaxState> mass_of_taken() const {
     std::vector<int32_t> keys(taken_.size());
@@ -244,25 +325,33 @@ class Choice {
   int64_t budget_;
   KeySet allowed_;
   KeySet taken_;
-  std::vector<int32_t> fixed_;                // the sink and local tokens
-  std::vector<std::unique_ptr<Scan>> scans_;  // one for each part, or none
-  int64_t wanted_ = 0;                        // candidates for each head
+  std::vector<int32_t> fixed_;                    // the sink and local tokens
+  std::vector<std::unique_ptr<Scan>> scans_;      // one for each part, or none
+  int64_t wanted_ = 0;                            // candidates for each head
+  size_t first_scan_ = 0;                         // among those that are run together
+  std::vector<std::vector<const Found*>> found_;  // by part, then by span
+  std::vector<Found> found_again_;
+  std::vector<Shares> shares_;  // by part, under `compensate`
 };
 
 inline void choose_lists(const SelectParams& params, int64_t seq, int64_t token, int threads) {
   std::vector<std::optional<Choice>> choices(params.chosen.size[1]);
   parallel_for(std::ssize(choices), threads,
                [&](int64_t list) { choices[list].emplace(params, seq, token, static_cast<int>(list)).prepare(); });
-  std::vector<const Scan*> scans;
-  for (const auto& choice : choices) choice->list_scans(scans);
+  Scans scans;
+  for (auto& choice : choices) choice->list_scans(scans);
   std::vector<Found> found;
-  if (!scans.empty()) found = run_scans(params, seq, scans, choices[0]->scanned_keys(), {0, params.q.heads()}, threads);
-  parallel_for(std::ssize(choices), threads, [&](int64_t list) { choices[list]->finish(found); });
+  if (!scans.empty()) found = run_scans(params, seq, scans, choices[0]->scanned_keys(), threads);
+  parallel_for(std::ssize(choices), threads, [&](int64_t list) { choices[list]->finish(found, scans.size()); });
 }
 
 inline void select(const SelectParams& params) {
   const int64_t lists = params.chosen.size[1];
   const int64_t width = params.chosen.size[2];
+  for (int64_t token = 0; token < params.q.tokens() && params.floors; ++token) {
+    std::fill_n(&params.floors.logits(token, 0), params.q.heads(), -kInfinity);
+    params.floors.set_range(token, {});
+  }
   if (width == 0) return;
   std::vector<std::pair<int64_t, int64_t>> queries;  // sequence and token
   for (int64_t seq = 0, token = 0; token < params.q.tokens(); ++token) {

@@ -35,8 +35,8 @@ struct HeadSketches {
 
 class SketchScorer {
  public:
-  /// Only keys before `limit` are looked at.
-  SketchScorer(const Queries& queries, int64_t limit)
+  /// Only keys before `limit` are looked at. Their scales are multiplied by `scale_factor`.
+  SketchScorer(const Queries& queries, int64_t limit, float scale_factor)
       : queries_(queries),
         stored_(queries.stored(queries.params.k_pool)),
         layout_{queries.channels},
@@ -49,7 +49,7 @@ class SketchScorer {
       float* query = &rotated_[int64_t{row} * layout_.channels];
       for (int c = 0; c < layout_.channels; ++c) query[c] = queries.row(row)[c] * queries.params.scoring.scale;
       rotate(query, layout_.channels);
-      make_tables(query, row);
+      make_tables(query, row, scale_factor);
     }
   }
 
@@ -97,7 +97,7 @@ class SketchScorer {
   /// then all for high halves.
   int table_bytes() const { return 2 * layout_.channels / 8 * kHeaderTokens; }
 
-  void make_tables(const float* query, int row) {
+  void make_tables(const float* query, int row, float scale_factor) {
     float widest = 0.0f;
     float total = 0.0f;
     for (int c = 0; c < layout_.channels; c += 4) {
@@ -108,7 +108,7 @@ class SketchScorer {
     }
     const float step = 2.0f * widest / kLargestEntry;
     const float inverse = step > 0.0f ? 1.0f / step : 0.0f;
-    terms_[row] = {step, -total};
+    terms_[row] = {scale_factor * step, scale_factor * -total};
     for (int c = 0; c < layout_.channels; c += 4) {
       uint8_t* table = &tables_[int64_t{row} * table_bytes() + c % 8 / 4 * (table_bytes() / 2) + c / 8 * kHeaderTokens];
       float sums[16] = {};  // above the least that these four channels can give

@@ -92,5 +92,14 @@ KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) {
   return static_cast<uint32_t>(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)));
 }
 
+struct Packer {
+  Words order;
+  int count;
+
+  KVSTORE_INLINE explicit Packer(uint32_t bits)
+      : order(load_bytes(kSetBits.places[bits])), count(__builtin_popcount(bits)) {}
+  KVSTORE_INLINE Words pack(Words x) const { return words(_mm256_permutevar8x32_epi32(raw(x), raw(order))); }
+};
+
 }  // namespace
 }  // namespace kvstore::cpu

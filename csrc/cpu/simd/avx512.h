@@ -123,5 +123,14 @@ KVSTORE_INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
 
 KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 
+struct Packer {
+  __mmask16 lanes;
+  int count;
+
+  KVSTORE_INLINE explicit Packer(uint32_t bits)
+      : lanes(static_cast<__mmask16>(bits)), count(__builtin_popcount(bits)) {}
+  KVSTORE_INLINE Words pack(Words x) const { return words(_mm512_maskz_compress_epi32(lanes, raw(x))); }
+};
+
 }  // namespace
 }  // namespace kvstore::cpu

@@ -85,5 +85,14 @@ KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) {
   return static_cast<uint32_t>(vaddvq_s32((a > b) & Words{1, 2, 4, 8}));
 }
 
+struct Packer {
+  Words order;
+  int count;
+
+  KVSTORE_INLINE explicit Packer(uint32_t bits)
+      : order(load_bytes(kSetBits.places[bits]) * 0x04040404 + 0x03020100), count(__builtin_popcount(bits)) {}
+  KVSTORE_INLINE Words pack(Words x) const { return look_up(x, order); }
+};
+
 }  // namespace
 }  // namespace kvstore::cpu

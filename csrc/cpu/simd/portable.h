@@ -108,5 +108,14 @@ KVSTORE_INLINE uint32_t lanes_above(Vec a, Vec b) {
   return static_cast<uint32_t>(bits[0] | bits[1] | bits[2] | bits[3]);
 }
 
+/// Moves the `count` lanes that have a bit to the front, in order. The others hold anything.
+struct Packer {
+  const uint8_t* order;
+  int count;
+
+  KVSTORE_INLINE explicit Packer(uint32_t bits) : order(kSetBits.places[bits]), count(__builtin_popcount(bits)) {}
+  KVSTORE_INLINE Words pack(Words x) const { return Words{x[order[0]], x[order[1]], x[order[2]], x[order[3]]}; }
+};
+
 }  // namespace
 }  // namespace kvstore::cpu

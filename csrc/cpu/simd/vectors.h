@@ -70,6 +70,12 @@ KVSTORE_INLINE uint64_t scores_above(const float* scores, float threshold) {
   return above;
 }
 
+KVSTORE_INLINE Words lane_numbers() {
+  Words numbers;
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 /// No lane is NaN.
 KVSTORE_INLINE float largest_of(Vec x) {
   Four top = {x[0], x[1], x[2], x[3]};

@@ -1,11 +1,11 @@
-// Starts each query head, in a thread block: the origin and the empty histogram of its keys' scores, and under `top_p`
-// the mass of the keys that are taken already.
+// Starts each query head, in a thread block: the origin and the empty histogram of its keys' scores, and where it
+// is needed the mass of the keys that are taken already.
 #include "cuda/select/selection.h"
 
 namespace kvstore::cuda {
 namespace {
 
-constexpr int kHeadThreads = 256;
+constexpr int kHeadThreads = 512;
 
 /// By a warp.
 KVSTORE_DEVICE float exact_score(const Chooser& query, int head, int64_t key) {
@@ -24,16 +24,19 @@ KVSTORE_DEVICE SoftmaxState mass_of_taken(const Chooser& query, const RowHead& o
   const KeySets sets(query.selection, own.token, own.list);
   const QueryRow row = QueryRow::of(query.sequence, static_cast<int>(own.token), own.head);
   SoftmaxState mass;
-  for (int64_t word = warp_index(); word < query.words(); word += warp_count()) {
-    const uint32_t taken = sets.taken[word];
+  const SelectParams& params = query.selection.params;
+  // Unless blocks are preselected, no key between the sink and the local tokens has been taken.
+  const int64_t sink_words = ceil_div<int64_t>(query.index_of(params.sink_tokens), kLanes);
+  const int64_t local_word = params.preselect > 0 ? 0 : query.index_of(query.place + 1 - params.local_tokens) / kLanes;
+  for (int64_t word = 0; word < query.words(); ++word) {
+    if (word == sink_words) word = greater(word, lesser(local_word, query.words() - 1));
+    const uint32_t taken = sets.taken[word] & 0x00010001u << warp_index();
+    static_assert(kHeadThreads == 16 * kLanes);
     const auto first = static_cast<int>(query.key_at(word * kLanes));
-    float score = 0.0f;
     for (uint32_t left = taken; left != 0; left &= left - 1) {
-      const float exact = exact_score(query, own.head, first + lowest_bit(left));
-      if (lane_index() == lowest_bit(left)) score = exact;
+      const float score = exact_score(query, own.head, first + lowest_bit(left));
+      if (lane_index() == 0) mass.merge({modified(params, query.sequence, row, first + lowest_bit(left), score), 1.0f});
     }
-    if (((taken >> lane_index()) & 1) != 0)
-      mass.merge({modified(query.selection.params, query.sequence, row, first + lane_index(), score), 1.0f});
   }
   return join_threads(mass, [](SoftmaxState a, SoftmaxState b) { return merged(a, b); });
 }
@@ -42,7 +45,7 @@ __global__ void __launch_bounds__(kHeadThreads) head_kernel(const __grid_constan
   const RowHead own(selection, grid_index());
   if (own.room <= 0) return;
   const Chooser query(selection, own.token);
-  if (selection.params.has_top_p()) {
+  if (selection.weighs()) {
     const SoftmaxState mass = mass_of_taken(query, own);
     if (thread_index() == 0) selection.masses[grid_index()] = mass;
   }

@@ -3,6 +3,7 @@
 //   plain_scan.cu   gives each key a bin for each head, and counts the bins
 //   plain_lists.cu  turns a bin into the head's turn for that key, and counts each key's earliest turn. It then finds
 //                   the turn at which the budget ends, and writes the list. Within that turn, later keys win.
+//                   Under `compensate` turns follow merits, and a last kernel sums the bins that are left.
 //
 // A *job* is one query's list for one KV head. Its tiles are cut into even *splits*, one for each thread block.
 #pragma once
@@ -28,7 +29,8 @@ struct Query {
   int budget = 0;
   KeySpan open;  // keys that compete for the budget; all others below `limit` are taken
 
-  KVSTORE_DEVICE int room() const { return budget - (limit - (open.end - open.begin)); }
+  KVSTORE_DEVICE int taken() const { return limit - (open.end - open.begin); }
+  KVSTORE_DEVICE int room() const { return budget - taken(); }
 };
 
 /// Work on some of a step's tokens, from `first_token` on. Workspaces are indexed from that one.
@@ -44,6 +46,10 @@ struct Launch {
   uint32_t* bin_counts = nullptr;   // [jobs, kHeads, kBins]
   uint32_t* turns = nullptr;        // [jobs, quads]: a byte for each key
   uint32_t* turn_counts = nullptr;  // [jobs, splits, kPlainTurns]
+  // Under `compensate`:
+  int64_t most_taken = 0;
+  float* origins = nullptr;       // [jobs, kHeads], as scores
+  float* taken_scores = nullptr;  // [jobs, kHeads, most_taken]: exact, of the keys that are not open
 
   KVSTORE_INLINE int jobs() const { return tokens * rule.params.k_pool.heads; }
 };

@@ -1,5 +1,5 @@
-// A plain step's selection in four launches: start, scan, rank and gather. Each starts in turn: on an H100, starting
-// them early was up to a quarter slower.
+// A plain step's selection in four launches: start, scan, rank and gather; `compensate` adds a fifth. Each starts in
+// turn: on an H100, starting them early was up to a quarter slower.
 #include "cuda/select/plain.h"
 
 namespace kvstore::cuda::plain {
@@ -50,10 +50,57 @@ struct RankMemory {
   uint8_t exchange[kExchangeBytes];
   uint32_t counts[kPlainTurns];
   BinTurns turns[kHeads * kBins];
+  SoftmaxState masses[2][kThreads / kLanes];  // each warp's part of its head's: of taken keys, and of open ones
 };
 
+KVSTORE_DEVICE BinEdges edges_of(int bin) {
+  const auto edge = [](int at) {
+    const int ordered = clamped(at << 5, 0x0400, 0xfbff);  // the finite numbers
+    return widen_f16(static_cast<uint16_t>(ordered >= 0x8000 ? ordered ^ 0x8000 : ~ordered));
+  };
+  return {edge(bin), edge(bin + 1)};
+}
+
+/// Returns the `merit_offset` of this thread's head, whose bins from `first_bin` on have these counts. All threads call
+/// it.
+KVSTORE_DEVICE float weigh_head(const Launch& launch, const Split& split, int first_bin,
+                                const Words<4> (&counts)[kOwnBins / 4]) {
+  constexpr int kHeadThreads = kThreads / kHeads;
+  const int head = thread_index() / kHeadThreads;
+  const int64_t row = split.job * kHeads + head;
+  const float origin = launch.origins[row];
+  SoftmaxState own[2];
+  for (int i = thread_index() % kHeadThreads; i < split.query.taken(); i += kHeadThreads)
+    own[0].merge({launch.taken_scores[row * launch.most_taken + i], 1.0f});
+#pragma unroll
+  for (int i = 0; i < kOwnBins; ++i) {
+    if (counts[i / 4].x[i % 4] != 0) own[1].max = edges_of(first_bin + i).mass(1).max;
+  }
+#pragma unroll
+  for (int i = 0; i < kOwnBins; ++i) {
+    const SoftmaxState mass = edges_of(first_bin + i).mass(counts[i / 4].x[i % 4]);
+    if (mass.sum != 0.0f) own[1].sum = fmaf(mass.sum, fast_exp2((mass.max - own[1].max) * kLog2E), own[1].sum);
+  }
+  auto& masses = shared_at<RankMemory>(0)->masses;
+#pragma unroll
+  for (int kind = 0; kind < 2; ++kind) {
+    const float max = largest_of_lanes(own[kind].max);
+    const float sum = sum_of_lanes(own[kind].sum * SoftmaxState{max, 0.0f}.weight_of(own[kind]));
+    if (lane_index() == 0) masses[kind][warp_index()] = {max, sum};
+    own[kind] = {};
+  }
+  sync_threads();
+#pragma unroll
+  for (int warp = 0; warp < kHeadThreads / kLanes; ++warp) {
+    for (int kind = 0; kind < 2; ++kind) own[kind].merge(masses[kind][head * kHeadThreads / kLanes + warp]);
+  }
+  return merit_offset(own[0], own[1], origin);
+}
+
 /// All threads call it.
-KVSTORE_DEVICE void rank_bins(const uint32_t* bin_counts, int room, BinTurns* turns) {
+KVSTORE_DEVICE void rank_bins(const Launch& launch, const Split& split, BinTurns* turns) {
+  const uint32_t* bin_counts = launch.bin_counts + split.job * kHeads * kBins;
+  const int room = split.query.room();
   Words<4> own[kOwnBins / 4];
   int held = 0;
 #pragma unroll
@@ -65,12 +112,33 @@ KVSTORE_DEVICE void rank_bins(const uint32_t* bin_counts, int room, BinTurns* tu
   const int head = kOwnBins * thread_index() / kBins;
   auto better = static_cast<int>(sum.total / kHeads * (head + 1) - sum.before);  // every head counted the same keys
   const float turns_a_rank = (kNever - 1.0f) / static_cast<float>(greater(room, 1));
+  const int first_bin = kOwnBins * thread_index() % kBins;
+  const bool by_merit = launch.rule.params.floors && launch.rule.params.group() > 1;
+  float offset = 0.0f;
+  MeritRange range;
+  if (by_merit) {
+    offset = weigh_head(launch, split, first_bin, own);
+    int above = better;
+#pragma unroll
+    for (int i = 0; i < kOwnBins; ++i) {
+      above -= static_cast<int>(own[i / 4].x[i % 4]);
+      range.note(edges_of(first_bin + i), offset, above, own[i / 4].x[i % 4], room, kHeads);
+    }
+    range = join_threads(range, [](MeritRange a, MeritRange b) { return MeritRange::join(a, b); });
+  }
 #pragma unroll
   for (int i = 0; i < kOwnBins; ++i) {
     const uint32_t count = own[i / 4].x[i % 4];
     better -= static_cast<int>(count);
-    const float first = better < room ? fminf(1.0f + static_cast<float>(better) * turns_a_rank, kNever - 1) : kNever;
-    const float width = fminf(static_cast<float>(count) * turns_a_rank, UINT16_MAX);
+    float first = 1.0f + static_cast<float>(better) * turns_a_rank;
+    float width = static_cast<float>(count) * turns_a_rank;
+    if (by_merit) {
+      const BinEdges edges = edges_of(first_bin + i);
+      first = fmaxf(range.turn_of(edges.high + offset, kNever - 1), 1.0f);
+      width = fmaxf(range.turn_of(edges.low + offset, kNever - 1) - first, 0.0f);
+    }
+    first = better < room ? fminf(first, kNever - 1) : kNever;
+    width = fminf(width, UINT16_MAX);
     turns[kOwnBins * thread_index() + i] = {static_cast<uint16_t>(first), static_cast<uint16_t>(width)};
   }
 }
@@ -81,7 +149,7 @@ __global__ void __launch_bounds__(kThreads) rank_kernel(const __grid_constant__ 
   const bool has_scores = split.has_scores();
   auto& memory = *shared_at<RankMemory>(0);
   if (thread_index() < kPlainTurns) memory.counts[thread_index()] = 0;
-  if (has_scores) rank_bins(launch.bin_counts + split.job * kHeads * kBins, split.query.room(), memory.turns);
+  if (has_scores) rank_bins(launch, split, memory.turns);
   sync_threads();
   const float share_a_key = UINT16_MAX / static_cast<float>(greater(open.end, 1));
   const int64_t row = split.job * launch.quads;
@@ -164,6 +232,29 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant_
     out[at] = split.refused ? kRefused : -1;
 }
 
+/// A thread block for each query head.
+__global__ void __launch_bounds__(kThreads) floor_kernel(const __grid_constant__ Launch launch) {
+  const SelectParams& params = launch.rule.params;
+  const int head = static_cast<int>(grid_index()) % params.q.heads();
+  const int index = static_cast<int>(grid_index()) / params.q.heads();
+  const int64_t token = launch.first_token + index;
+  const Query query = launch.queries[index];
+  const KeySpan open = query.seq >= 0 && launch.verdicts.passed(query.seq) ? query.open : KeySpan{};
+  if (thread_index() == 0 && head == 0) params.floors.set_range(token, {open.begin, open.end});
+  if (thread_index() == 0 && open.end == 0) params.floors.spread(token, head, {}, 0);
+  if (open.end == 0) return;
+  const int kv_head = head / params.group();
+  const int64_t job = int64_t{index} * params.k_pool.heads + kv_head;
+  const int64_t row = job * kHeads + head % params.group();
+  const Words<2>* bins = launch.bins + job * launch.quads * kHeads + head % params.group();
+  const auto bin_of_key = [&](int key) {
+    return open.holds(key) ? reinterpret_cast<const uint16_t*>(bins + key / 4 * kHeads)[key % 4] : -1;
+  };
+  spread_skipped<kBins, kThreads>(
+      params, token, head, &params.chosen(token, kv_head, 0), launch.bin_counts + row * kBins, launch.origins[row],
+      [](int bin) { return edges_of(bin); }, bin_of_key, [&](int key) { return open.holds(key); });
+}
+
 bool covers(const SelectParams& params) {
   const Scoring& scoring = params.scoring;
   const View<uint8_t, 3>& sketches = params.summaries.bytes;
@@ -196,12 +287,19 @@ bool select(const SelectParams& params) {
   all.bin_counts = workspace<uint32_t>(jobs * kHeads * kBins);
   all.turns = workspace<uint32_t>(jobs * all.quads);
   all.turn_counts = workspace<uint32_t>(jobs * all.splits * kPlainTurns);
+  if (params.floors) {
+    all.most_taken = lesser(params.sink_tokens + params.local_tokens, params.chosen.size[2]);
+    all.origins = workspace<float>(jobs * kHeads);
+    all.taken_scores = workspace<float>(jobs * kHeads * all.most_taken);
+  }
   for (; all.first_token < tokens; all.first_token += each) {
     all.tokens = static_cast<int>(lesser(each, tokens - all.first_token));
     launch(start_kernel, all.jobs() + (all.first_token == 0 ? batch + 1 : 0), kThreads, kExchangeBytes, all);
     scan(all);
     launch(rank_kernel, all.jobs() * all.splits, kThreads, sizeof(RankMemory), all);
     launch(gather_kernel, all.jobs() * all.splits, kThreads, kExchangeBytes + sizeof(Cut), all);
+    if (params.floors)
+      launch(floor_kernel, int64_t{all.tokens} * params.q.heads(), kThreads, kExchangeBytes + 4 * kBins, all);
   }
   return true;
 }

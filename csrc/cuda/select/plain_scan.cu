@@ -75,8 +75,9 @@ struct Operands {
   uint32_t for_signs[8] = {};
   uint32_t for_centres[16];
   float total = 0.0f;  // of head `t`'s channels, as the signs meet them
+  float twice;         // it and `total` are times the factor of the keys' scales
 
-  KVSTORE_DEVICE Operands() {
+  KVSTORE_DEVICE explicit Operands(float scale_factor) : twice(2.0f * scale_factor) {
     const int t = fragment_pair();
     const float* row = memory().wholes[fragment_row() / 2];
     const auto term = [](float whole) {
@@ -92,7 +93,7 @@ struct Operands {
       for_signs[bit] |= (term(x) & 0xffu) << (8 * (i / 8));
       total = fmaf(x, static_cast<float>(1 << bit), total);
     }
-    total = shuffle(sum_of_lanes<4>(total), 8 * t);
+    total = scale_factor * shuffle(sum_of_lanes<4>(total), 8 * t);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float* pair = row + 32 * (i / 4) + 8 * t + 2 * (i % 4);
@@ -129,7 +130,7 @@ struct Operands {
     }
     const auto score = [&](int j, uint32_t scale) {
       const auto of_set_bits = static_cast<float>(256 * c[2 * j] + c[2 * j + 1]);
-      return step * fmaf(float_of(scale), fmaf(2.0f, of_set_bits, -total), centre);
+      return step * fmaf(float_of(scale), fmaf(twice, of_set_bits, -total), centre);
     };
     return bins_of(score(0, scales << 16), score(1, scales & 0xffff0000u));
   }
@@ -212,23 +213,72 @@ KVSTORE_DEVICE void scan_run(const Launch& launch, const Split& split, const Ope
     score_keys(params, split.query.seq, split.kv_head, open, first + lowest_bit(left), bins);
 }
 
+/// The keys that are taken without a score are dealt to all the warps of a job. This one has every `step`th.
+struct TakenKeys {
+  const Launch& launch;
+  const Split& split;
+
+  KVSTORE_DEVICE int first() const { return warp_index() * launch.splits + split.index; }
+  KVSTORE_DEVICE int step() const { return kThreads / kLanes * launch.splits; }
+
+  KVSTORE_DEVICE StoredRow row(int index) const {
+    const SelectParams& params = launch.rule.params;
+    const KeySpan open = split.query.open;
+    const int key = index >= split.query.taken() ? -1 : index < open.begin ? index : index - open.begin + open.end;
+    return locate({params.k_pool, params.paging, split.query.seq, split.kv_head}, key);
+  }
+
+  /// So that they arrive during the scan.
+  KVSTORE_DEVICE void fetch() const {
+    const uint8_t* bytes = row(first() + lane_index() * step()).bytes;
+    for (int at = 0; at < launch.rule.params.k_pool.layout.bytes && bytes != nullptr; at += 128) prefetch(bytes + at);
+  }
+
+  KVSTORE_DEVICE void score() const {
+    const Pool& pool = launch.rule.params.k_pool;
+    StoredRow own;
+    for (int index = first(), lane = 0; index < split.query.taken(); index += step(), lane = (lane + 1) % kLanes) {
+      if (lane == 0) own = row(index + lane_index() * step());
+      const StoredRow key{shuffle(own.bytes, lane), shuffle(own.centre, lane)};
+      FourFloats sums{};
+#pragma unroll
+      for (int c = lane_index(); c < kChannels; c += kLanes) {
+        const float x = stored_channel(pool, key, c);
+        const FourFloats queries = memory().exact[c];
+        for (int head = 0; head < kHeads; ++head) sums.x[head] = fmaf(queries.x[head], x, sums.x[head]);
+      }
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head) {
+        const float score = sum_of_lanes(sums.x[head]);
+        if (lane_index() == 0) launch.taken_scores[(split.job * kHeads + head) * launch.most_taken + index] = score;
+      }
+    }
+  }
+};
+
 __global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ Launch launch) {
   const Split split(launch);
-  if (!split.has_scores()) return;
+  if (split.refused || split.query.open.end == 0) return;
   const auto place_from = [&](int first) {
     return place_of(launch.rule.params, split, lesser(first + lane_index() % kRunTiles, split.end - 1));
   };
   int first = split.begin + kRunTiles * warp_index();
   uint32_t place = place_from(first);
+  if (launch.rule.params.floors) TakenKeys{launch, split}.fetch();
   if (warp_index() < kHeads) stage_head(launch, split, warp_index());
   for (int i = thread_index(); i < kHeads * kBins; i += kThreads) memory().counts[i / kBins][i % kBins] = 0;
   sync_threads();
 
-  const Operands operands;
+  const Operands operands(launch.rule.params.scale_factor());
   while (first < split.end) {
     scan_run(launch, split, operands, first, place);
     first += kRunTiles * kThreads / kLanes;
     place = place_from(first);
+  }
+  if (launch.rule.params.floors) {
+    TakenKeys{launch, split}.score();
+    if (const int head = thread_index(); head < kHeads && split.index == 0)
+      launch.origins[split.job * kHeads + head] = memory().steps[head] * memory().origins[head];
   }
   sync_threads();  // the keys are counted
   for (int i = thread_index(); i < kHeads * kBins; i += kThreads) {

@@ -99,7 +99,8 @@ class SketchScorer {
     Words<4> bins{};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float scale = from_bf16(load<uint16_t>(sketch + layout_.scales() + 2 * (8 * t + i)));
+      const float scale =
+          launch_.selection.scale_factor * from_bf16(load<uint16_t>(sketch + layout_.scales() + 2 * (8 * t + i)));
       const float* sums = of_signs[i % 4];
       const float score = factor * fmaf(sums[i / 4] + sums[i / 4 + 2], scale, of_centre[0] + of_centre[2]);
       bins.x[i / 2] |= bin_of(passed(g, first + i, score) - origin) << (16 * (i % 2));

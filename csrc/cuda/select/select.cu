@@ -7,6 +7,16 @@ namespace {
 /// A list gets a thread block for this many keys.
 constexpr int64_t kSpanKeys = 4096;
 
+void compensate(Selection selection) {
+  if (!selection.params.by_share()) {  // the choice was made on other estimates
+    selection.scale_factor = kLeastSquaresScale;
+    start_heads(selection);
+    score_items(selection);
+    count_bins(selection);
+  }
+  set_floors(selection);
+}
+
 }  // namespace
 
 void select(const SelectParams& params) {
@@ -43,6 +53,7 @@ void select(const SelectParams& params) {
   selection.masses = workspace<SoftmaxState>(each * heads);
   if (of_keys) {
     selection.origins = workspace<float>(each * heads);
+    selection.merits = workspace<HeadMerits>(selection.pools_shares() ? each * heads : 0);
     selection.bins = workspace<uint16_t>(each * heads * selection.items);
     selection.bin_counts = workspace<uint32_t>(each * heads * kScoreBins);
     selection.turn_counts = workspace<uint32_t>(each * selection.lists * selection.spans * kTurns);
@@ -56,9 +67,13 @@ void select(const SelectParams& params) {
     selection.tokens = lesser(each, tokens - selection.first_token);
     open_lists(selection);
     if (of_keys || params.has_top_p()) start_heads(selection);
+    selection.scale_factor = params.scale_factor();
     score_items(selection);
     if (of_keys) {
+      count_bins(selection);
+      if (selection.pools_shares()) find_merits(selection);
       sift_keys(selection);
+      if (params.floors) compensate(selection);
     } else {
       rank_items(selection);
       choose_keys(selection);

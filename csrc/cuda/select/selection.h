@@ -5,6 +5,7 @@
 //   heads.cu   scores exactly what each head needs beforehand
 //   score.cu   estimates a score for each query head and item
 //   sift.cu    for keys, which are many: histograms of scores give ranks, and one of turns ends the budget
+//   floors.cu  under `compensate`: what turns need to follow shares, and afterwards the mass that was skipped
 //   rank.cu    for blocks: finds each head's few best, and counts their ranks
 //   choose.cu  takes those in the order of their turns until the budget is spent, and writes the list
 //
@@ -13,7 +14,7 @@
 // Keys are counted by their *index* in the block table's row, which leaves out released blocks.
 #pragma once
 
-#include "cuda/passes.h"
+#include "cuda/select/shares.h"
 
 namespace kvstore::cuda {
 
@@ -43,6 +44,21 @@ KVSTORE_DEVICE float middle_of(int bin) {
   const float distance = float_of(bits_of(kEvenlyBinned) + (size << 16) + 0x8000u) - kEvenlyBinned;
   return bin >= kScoreBins / 2 ? distance : -distance;
 }
+
+KVSTORE_DEVICE BinEdges edges_of(int bin) {
+  const auto edge = [](int from_zero) {
+    const auto size = static_cast<uint32_t>(greater(from_zero, -from_zero));
+    const float distance = float_of(bits_of(kEvenlyBinned) + (size << 16)) - kEvenlyBinned;
+    return from_zero >= 0 ? distance : -distance;
+  };
+  return {edge(bin - kScoreBins / 2), edge(bin + 1 - kScoreBins / 2)};
+}
+
+/// Of one head that chooses by shares.
+struct HeadMerits {
+  float offset;
+  MeritRange range;
+};
 
 struct SelectRule {
   SelectParams params;
@@ -74,13 +90,15 @@ struct Selection {
   uint32_t* sets = nullptr;        // [tokens, lists, 3, words]
   int32_t* rooms = nullptr;        // [tokens, lists]: keys left to retrieve
   uint32_t* turns = nullptr;       // [tokens, lists, items]: the first at which any head asks for the item
-  SoftmaxState* masses = nullptr;  // [tokens, heads], under `top_p`: of the keys that were taken without a score
+  SoftmaxState* masses = nullptr;  // [tokens, heads], if `weighs`: of the keys that were taken without a score
   // For keys:
   int spans = 0;                    // thread blocks that share a list
   float* origins = nullptr;         // [tokens, heads]
   uint16_t* bins = nullptr;         // [tokens, heads, items]
   uint32_t* bin_counts = nullptr;   // [tokens, heads, kScoreBins]
   uint32_t* turn_counts = nullptr;  // [tokens, lists, spans, kTurns]
+  HeadMerits* merits = nullptr;     // [tokens, heads], if `pools_shares`
+  float scale_factor = 1.0f;        // of the keys' scales
   // For blocks:
   int64_t most_ranked = 0;
   float* scores = nullptr;           // [tokens, heads, items]
@@ -88,6 +106,9 @@ struct Selection {
   int32_t* ranked_counts = nullptr;  // [tokens, heads]
 
   KVSTORE_INLINE bool of_keys() const { return item_keys == 1; }
+  /// One head's shares are in the order of its ranks.
+  KVSTORE_INLINE bool pools_shares() const { return params.by_share() && list_heads > 1; }
+  KVSTORE_INLINE bool weighs() const { return params.has_top_p() || pools_shares(); }
   KVSTORE_DEVICE int64_t list_row(int64_t token, int list) const { return (token - first_token) * lists + list; }
   KVSTORE_DEVICE int64_t head_row(int64_t token, int head) const {
     return (token - first_token) * params.q.heads() + head;
@@ -102,7 +123,10 @@ bool select(const SelectParams& params);
 void open_lists(const Selection& selection);
 void start_heads(const Selection& selection);
 void score_items(const Selection& selection);
+void count_bins(const Selection& selection);
+void find_merits(const Selection& selection);
 void sift_keys(const Selection& selection);
+void set_floors(const Selection& selection);
 void rank_items(const Selection& selection);
 void choose_keys(const Selection& selection);
 

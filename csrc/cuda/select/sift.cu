@@ -140,6 +140,9 @@ __global__ void __launch_bounds__(kSiftThreads) turn_kernel(const __grid_constan
   const float share_a_key = 1.0f / static_cast<float>(open_end);
   auto& memory = *shared_at<TurnMemory>(0);
   memory.counts[thread_index()] = 0;
+  const bool by_merit = selection.pools_shares();
+  MeritRange range;
+  for (int h = 0; h < heads && by_merit; ++h) range = MeritRange::join(range, selection.merits[first_head + h].range);
   for (int first = 0; first < greater(heads, 1); first += kRankedHeads) {
     const int count = lesser(heads - first, int{kRankedHeads});
     for (int h = 0; h < count; ++h) memory.heads[h].make(selection, first_head + first + h, own.room);
@@ -151,13 +154,18 @@ __global__ void __launch_bounds__(kSiftThreads) turn_kernel(const __grid_constan
       for (int h = 0; h < count; ++h) {
         const HeadRanks& ranks = memory.heads[h];
         const Eight bins = open_bins(selection, first_head + first + h, index, open);
+        const float offset = by_merit ? selection.merits[first_head + first + h].offset : 0.0f;
 #pragma unroll
         for (int i = 0; i < kOwnKeys; ++i) {
           const int bin = bins.x[i];
           if (bin < ranks.lowest) continue;
           const float later = static_cast<float>(greater<int64_t>(open_end - 1 - index - i, 0)) * share_a_key;
-          const float rank = fmaf(ranks.above[bin - 1] - ranks.above[bin], later, ranks.above[bin]);
-          turns.x[i] = lesser(turns.x[i], static_cast<uint16_t>(lesser(1.0f + rank * turns_a_rank, kTurns - 1.0f)));
+          float turn = 1.0f + fmaf(ranks.above[bin - 1] - ranks.above[bin], later, ranks.above[bin]) * turns_a_rank;
+          if (by_merit) {
+            const BinEdges edges = edges_of(bin);
+            turn = fmaxf(range.turn_of(fmaf(edges.low - edges.high, later, edges.high) + offset, kTurns - 1), 1.0f);
+          }
+          turns.x[i] = lesser(turns.x[i], static_cast<uint16_t>(lesser(turn, kTurns - 1.0f)));
         }
       }
       store(stored, turns);
@@ -225,11 +233,15 @@ __global__ void __launch_bounds__(kSiftThreads) gather_kernel(const __grid_const
 
 }  // namespace
 
+void count_bins(const Selection& selection) {
+  const int64_t blocks = selection.tokens * selection.params.q.heads() * selection.spans;
+  launch(bin_kernel, blocks, kSiftThreads, 4 * kScoreBins, selection);
+}
+
 void sift_keys(const Selection& selection) {
   const int64_t blocks = selection.tokens * selection.lists * selection.spans;
   const size_t turn_bytes =
       offsetof(TurnMemory, heads) + sizeof(HeadRanks) * lesser(selection.list_heads, kRankedHeads);
-  launch(bin_kernel, blocks * selection.list_heads, kSiftThreads, 4 * kScoreBins, selection);
   launch(turn_kernel, blocks, kSiftThreads, static_cast<int>(turn_bytes), selection);
   launch(gather_kernel, blocks, kSiftThreads, kExchangeBytes, selection);
 }

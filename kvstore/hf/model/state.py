@@ -1,6 +1,7 @@
 """What `patch` keeps on a model."""
 
 import hashlib
+import re
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -108,7 +109,8 @@ class Patch:
             edits = self.runtime.watcher.edits(model, since_built=bool(self.prefix_cache.directory))
         more = repr((edits, salt)) if edits or salt is not None else ""
         more += f"refine={options.refine!r}" if options.refine else ""
-        return hashlib.sha256(f"(Identity({own}), {repr(rest)[1:]}{more}".encode()).hexdigest()
+        text = re.sub(r", compensate=\w+\)", ")", repr(rest)[1:])  # it has no say in a prompt's keys
+        return hashlib.sha256(f"(Identity({own}), {text}{more}".encode()).hexdigest()
 
 
 def unwrap(model: Any) -> Any:

@@ -58,7 +58,7 @@ def test_lists_in_16_bits_have_a_kernel_of_their_own(kv_dtype):
 
 
 @pytest.mark.parametrize(("batch_size", "splits"), [(1, 18), (8, 8)])
-def test_a_plain_sparse_step_chooses_in_three_kernels_and_checks_no_list(batch_size, splits):
+def test_a_plain_sparse_step_chooses_in_five_kernels_and_checks_no_list(batch_size, splits):
     """A split has at least 16 tiles, and all of them fit the GPU at once."""
     batch = Batch(DEFAULT, [9000] + [900] * (batch_size - 1), "bf16", sparse=small_sparse(768), **LLAMA)
     step, jobs, checks = batch.cache.view(batch.seqs, [1] * batch_size), 2 * batch_size, batch_size + 1
@@ -67,10 +67,10 @@ def test_a_plain_sparse_step_chooses_in_three_kernels_and_checks_no_list(batch_s
         batch.cache.attend(0, step, q)
     assert others.names == [] and batch.cache.read_counts() == (768 * batch_size, 9000 + 900 * (batch_size - 1))
     names, grids = zip(*started, strict=True)
-    assert names[:4] == tuple(f"plain::{name}_kernel" for name in ("start", "scan", "rank", "gather"))
-    assert grids[:4] == (jobs + checks, *[jobs * splits] * 3)
-    assert "ListedHalves" in names[4] and names[5:] == ("lean::merge_kernel<128>", "tally_kernel")
-    assert grids[4] == min(jobs * -(-283 // 6), 132 - min(checks + 1, 4)) + checks
+    assert names[:5] == tuple(f"plain::{name}_kernel" for name in ("start", "scan", "rank", "gather", "floor"))
+    assert grids[:5] == (jobs + checks, *[jobs * splits] * 3, 4 * jobs)
+    assert "ListedHalves" in names[5] and names[6:] == ("lean::merge_kernel<128>", "tally_kernel")
+    assert grids[5] == min(jobs * -(-283 // 6), 132 - min(checks + 1, 4)) + checks
 
 
 @pytest.mark.parametrize(("length", "runs"), [(300, 1), (2048, 8), (4700, 16)])

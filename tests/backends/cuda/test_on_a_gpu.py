@@ -10,7 +10,7 @@ import torch
 import kvstore
 from tests.support.accuracy import assert_attention, assert_same
 from tests.support.batch import Batch
-from tests.support.retrieval import small_sparse
+from tests.support.retrieval import reading, small_sparse
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_a_replayed_graph_gives_the_new_result(cuda, kv_dtype, sparse):
         for x in (k, v, q):
             x.normal_()
         graph.replay()
-        options = {"visible": cache.select(0, cache.view(batch.seqs, [1, 1]), q[:2])} if sparse else {}
+        options = reading(cache, 0, cache.view(batch.seqs, [1, 1]), q[:2]) if sparse else {}
         assert_attention(out[:2], lse[:2], q[:2], batch.stored(), [1, 1], kv_dtype, **options)
         assert not out[2].any()
     if kv_dtype == "bf16":

@@ -14,7 +14,7 @@ from tests.hf.models import assert_same_run, build, run, tokens
 from tests.support.accuracy import assert_attention
 from tests.support.backends import DEFAULT
 from tests.support.batch import Batch
-from tests.support.retrieval import small_sparse
+from tests.support.retrieval import reading, small_sparse
 from tests.support.tape import TapeRecorder
 
 SPARSE = dataclasses.replace(small_sparse(), dense_layers=1)
@@ -49,9 +49,9 @@ def test_the_cuda_kernels_read_what_they_select(kernels, kv_dtype, counts):
         assert isinstance(batch.cache.pool, PinnedPool)
         q, step = batch.queries(sum(counts)), batch.cache.view(batch.seqs, counts)
         for layer in range(2):
-            result, keys = batch.cache.attend(layer, step, q, return_lse=True), batch.cache.select(layer, step, q)
-            assert (keys[0, 0] >= 0).sum() == (200 if layer else 1500)
-            assert_attention(*result, q, batch.stored(layer), counts, kv_dtype, visible=keys)
+            result, read = batch.cache.attend(layer, step, q, return_lse=True), reading(batch.cache, layer, step, q)
+            assert (read["visible"][0, 0] >= 0).sum() == (200 if layer else 1500)
+            assert_attention(*result, q, batch.stored(layer), counts, kv_dtype, **read)
 
 
 def answer(device, ids, **options):

@@ -11,10 +11,10 @@ from tests.support.accuracy import assert_attention, assert_same
 from tests.support.backends import DEFAULT
 from tests.support.batch import Batch
 from tests.support.op_calls import ints, ops
-from tests.support.retrieval import chosen, decode_step, key_lists, small_sparse
+from tests.support.retrieval import chosen, decode_step, key_lists, reading, small_sparse
 
-# The general kernels take seven launches.
-SHORT, SHORT_SANITIZED = (dataclasses.replace(each, most_launches=4) for each in (PLAIN, SANITIZED))
+# The general kernels take at least seven launches.
+SHORT, SHORT_SANITIZED = (dataclasses.replace(each, most_launches=5) for each in (PLAIN, SANITIZED))
 FIXED = 44  # sink and local tokens of `small_sparse`
 
 
@@ -38,8 +38,10 @@ def choice(backend, k, q, sparse, kv_dtype="bf16", **options):
 
 @pytest.mark.parametrize(("group", "kv_dtype"), [(1, "f32"), (2, "q8_0"), (3, "rot4"), (4, "bf16")])
 @pytest.mark.parametrize("budget", [300, 3000])
-def test_they_choose_nearly_the_keys_of_the_general_kernels(plain, group, kv_dtype, budget):
-    call = torch.randn(9001, 2, 128) + 5, torch.randn(1, 2 * group, 128), small_sparse(budget), kv_dtype
+@pytest.mark.parametrize("compensate", [False, True])
+def test_they_choose_nearly_the_keys_of_the_general_kernels(plain, group, kv_dtype, budget, compensate):
+    sparse = small_sparse(budget, compensate=compensate)
+    call = torch.randn(9001, 2, 128) + 5, torch.randn(1, 2 * group, 128), sparse, kv_dtype
     general = choice(PLAIN if plain.device == "cpu" else plain, *call, window=10**6)
     for actual, expected in zip(choice(plain, *call), general, strict=True):
         assert len(actual) == budget and {*range(4), *range(9001 - 40, 9001)} < {*actual}
@@ -75,7 +77,7 @@ def test_each_head_gets_its_share_of_the_keys_whatever_its_scores(plain, offset)
     for head, loudness in enumerate([0.1, 1, 100]):
         k[places[head], 0, head], q[0, head, head] = torch.linspace(20, 4, 400), loudness
     k[..., 31], q[0, :3, 31] = offset, 1
-    (keys,) = choice(plain, k, q, small_sparse(FIXED + 4 * 200))
+    (keys,) = choice(plain, k, q, small_sparse(FIXED + 4 * 200, compensate=False))
     assert all(170 <= count <= 230 for count in torch.isin(places, torch.tensor(keys)).sum(1).tolist())
     assert 170 <= sum(key >= 19_000 for key in keys) - 40 <= 230
 
@@ -93,10 +95,8 @@ def test_a_ragged_step_reads_what_each_query_would_choose_alone(plain, block_siz
     with plain.active():
         batch = Batch(plain, lengths, "bf16", heads=8, head_dim=128, sparse=small_sparse(), block_size=block_size)
         q, step = batch.queries(7), decode_step(batch, counts)
-        keys = batch.cache.select(0, step, q)
-        assert_attention(
-            *batch.cache.attend(0, step, q, return_lse=True), q, batch.stored(), counts, "bf16", visible=keys
-        )
+        keys = (read := reading(batch.cache, 0, step, q))["visible"]
+        assert_attention(*batch.cache.attend(0, step, q, return_lse=True), q, batch.stored(), counts, "bf16", **read)
         lists = key_lists(keys)
         assert [len(own[0]) for own in lists] == [200, 200, 200, 90, 200, 200, 200]
         assert [own[1][-1] for own in lists] == [2097, 2098, 2099, 89, 199, 200, 299]
@@ -123,9 +123,9 @@ def raw_call(device):
 def test_a_bad_sequence_is_refused_and_then_gets_nan(plain, fault):
     (call, v_pool), (name, index, value) = raw_call(plain.device), fault
     with plain.active():
-        good = ops._retrieve(**call, v_pool=v_pool)
+        good = ops._retrieve(**call, v_pool=v_pool, compensate=True)[:3]
         call[name][index] = value
-        out, lse, keys = ops._retrieve(**call, v_pool=v_pool)
+        out, lse, keys = ops._retrieve(**call, v_pool=v_pool, compensate=True)[:3]
     assert (good[2] >= 0).sum(2).tolist() == [[60, 60], [60, 60], [0, 0]]
     bad = 3 if name == "cu_seqlens_q" else 1
     assert (keys[:bad] == -2).all() and out[:bad].isnan().all() and lse[:bad].isnan().all()
