@@ -30,8 +30,8 @@ class Asserted(Filled):
     def checked_error(self, **options: Any) -> float:
         shape, step, group = self.shape, self.step(), self.shape.heads // self.shape.kv_heads
         out, lse = map(shape.checked, self.cache.attend(0, step, self.q, return_lse=True, **options))
-        if options.pop("sparse", False):
-            options |= reading(self.cache, 0, step, self.q)
+        if sparse := options.pop("sparse", False):
+            options |= reading(self.cache, 0, step, self.q, sparse=sparse)
         if "floors" in options:
             options["floors"] = options["floors"][:, :group]
         for name in {"alibi_slopes", "sink_logits"} & set(options):

@@ -36,7 +36,7 @@ def layer_recalls(q: torch.Tensor, k: torch.Tensor, later: int, budgets: list[in
         kept = mass.sort(descending=True).values.cumsum(-1)
         recalls[name] = [float(kept[..., budget - 1].mean()) for budget in budgets]
     for selector in SELECTORS:
-        sparse = kvstore.Sparse(selector=selector, dense_layers=0)
+        sparse = kvstore.Sparse(selector=selector, dense_layers=0, compensate=False)
         cache = kvstore.KVCache(1, kv_heads, head_dim, kv_dtype="f32", sparse=sparse)
         seq = cache.new_sequence()
         cache.update(0, cache.extend([seq], [length - later]), k[:-later], k[:-later])
@@ -94,7 +94,7 @@ def main() -> None:
     scores = {"dense": compare(dense, dense)}
     print(f"  {'dense':<10}{scores['dense']}", flush=True)
     for selector in SELECTORS:
-        kvstore.patch(model, sparse=kvstore.Sparse(1 / TARGET_SHARE, selector=selector))
+        kvstore.patch(model, sparse=kvstore.Sparse(1 / TARGET_SHARE, selector=selector, compensate=False))
         scores[selector] = compare(measure(model, trial), dense)
         print(f"  {selector:<10}{scores[selector]}", flush=True)
 

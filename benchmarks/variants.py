@@ -93,14 +93,16 @@ def _append(filled: Filled) -> Case:
 
 def _retrieval(suite: Suite, shape: Shape, least_speed: float, **more_cases: partial[Case]) -> dict[str, float]:
     sparse = kvstore.Sparse(4096, dense_layers=0)
-    filled = Asserted(shape, sparse=sparse)
+    filled, plain = Asserted(shape, sparse=sparse), "kvstore sparse, compensate=False"
     cases = {
         "kvstore dense": partial(filled.case, sparse=False),
         "kvstore sparse": partial(filled.case, sparse=sparse),
+        plain: partial(filled.case, sparse=kvstore.Sparse(4096, dense_layers=0, compensate=False)),
         "kvstore select alone": lambda: Case([partial(filled.cache.select, 0, filled.step(), filled.q)]),
     }
     ms = suite.time(cases | more_cases, rounds=15)
     suite.at_least("sparse speed over dense", ms["kvstore dense"] / ms["kvstore sparse"], least_speed)
+    suite.at_most("sparse time over that without compensation", ms["kvstore sparse"] / ms[plain], 1.1)
 
     short = Asserted(Shape(8192), layers=1, sparse=sparse)
     appends = {"kvstore append at 8,192": partial(_append, short), "kvstore append here": partial(_append, filled)}

@@ -93,7 +93,6 @@ class FloatScorer {
       if (scoring.relative_keys)
         score += relative_product(scoring, query_rows()[row], key, [&](int c) { return query(row)[c]; });
       score = biased(sequence_, query_rows()[row], key, capped(scoring, score * scoring.scale));
-      score = floored(params_, block_.seq, query_rows()[row], key.key, score);
     }
   }
 
@@ -156,7 +155,7 @@ class FloatMath {
     const AttendParams& params = launch_.params;
     const PlacedKey placed = scorer_.place(key);
     scorer_.score(placed);
-    to_weights();
+    to_weights(key);
     sync_threads();
     if (!params.latent || params.scoring.rope_cos) scorer_.decode(params.v_pool, launch_.shared.v, key);
     if (scorer_.rows() <= 0) return;
@@ -185,11 +184,12 @@ class FloatMath {
   static constexpr int kGroups = kSliceChannels / kGroup;
 
   /// A lane keeps its own part of each row's sum until the end.
-  KVSTORE_DEVICE void to_weights() {
+  KVSTORE_DEVICE void to_weights(int key) {
 #pragma unroll
     for (int row = 0; row < kFloatRows; ++row) {
       if (row >= scorer_.rows()) break;
       float& score = scorer_.scores()[row * kTile + lane_index()];
+      score = floored(launch_.params, task_.queries.seq, scorer_.query_rows()[row], key, score);
       const SoftmaxState before = states_[row];
       SoftmaxState& state = states_[row];
       state.max = fmaxf(before.max, largest_of_lanes(score));
