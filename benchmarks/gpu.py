@@ -52,6 +52,16 @@ def decode(work: Workload) -> None:
             work.suite.at_least(f"{name}'s speed over bf16", ours["bf16"] / ours[name], gain)
 
 
+def refined(work: Workload) -> None:
+    work.plant_heavy_keys()
+    cudnn = least([work.sdpa("cuDNN", folded) for folded in (False, True)])
+    work.ours("rot4")
+    work.ours("rot4", refine=True)
+    pinned = work.ours("rot4", refine=True, offload="cpu")
+    if work.batch == 8:
+        work.suite.at_least("refined rot4's speed over cuDNN, with pinned originals", cudnn / pinned, 2)
+
+
 def sparse(work: Workload) -> None:
     """Also the reading alone, over lists of the caller's, and the whole from pinned host memory."""
     settings = kvstore.Sparse(min(BUDGET, work.length // 2), dense_layers=0)
@@ -104,6 +114,7 @@ def latent(work: Workload) -> None:
 # Each one's batch, length and queries, and for a latent cache its heads.
 KERNELS: list[tuple[Callable[[Workload], None], tuple[int, ...]]] = [
     (decode, (8, 32_768, 1)),
+    (refined, (8, 32_768, 1)),
     (sparse, (8, 131_072, 1)),
     (sparse, (1, 131_072, 1)),
     (few_queries, (1, 32_768, 100)),
@@ -113,6 +124,7 @@ KERNELS: list[tuple[Callable[[Workload], None], tuple[int, ...]]] = [
     (prefill, (1, 4096, 4096)),
     (prefill, (1, 32_768, 32_768)),
     (decode, (1, 32_768, 1)),
+    (refined, (1, 32_768, 1)),
     (decode, (64, 4096, 1)),
     (sparse, (1, 1_048_576, 1)),
     (latent, (32, 8192, 1, 16)),

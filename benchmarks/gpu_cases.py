@@ -19,6 +19,7 @@ from tests.support.accuracy import INTEGER_RMS_ERROR, relative_rms
 from tests.support.retrieval import reading
 
 CHECKED_QUERIES, CHECKED_HEADS = 32, 4
+HEAVY_KEYS = 16
 COLD_BYTES = 1 << 30  # of bf16 tokens over all layers: even in two bits they pass through any GPU's L2 cache
 PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 
@@ -60,6 +61,12 @@ class Workload:
         self.bf16_bytes = batch * self.k.nbytes * (1 if latent_heads else 2)
         self.layers = -(-COLD_BYTES // self.bf16_bytes) if queries == 1 else 1
 
+    def plant_heavy_keys(self) -> None:
+        """Give most of each head's attention to a few keys anywhere, as many as `refine` reads in a real model."""
+        self.q[..., 0] = 4
+        score = math.log(self.length) + 1
+        self.k[torch.randperm(self.length)[:HEAVY_KEYS], :, 0] = score * self.head_dim**0.5 / 4
+
     def time(self, name: str, calls: Sequence[Call], error: float | None = None, replayed: bool | None = None) -> float:
         """Prompts run eagerly, as they do in a model."""
         replayed = self.queries == 1 if replayed is None else replayed
@@ -100,7 +107,9 @@ class Workload:
         if "floors" in checked:
             checked["floors"] = checked["floors"][-1:, :CHECKED_HEADS]
         k, v = cache.get(0, seqs[-1])
-        if latest := cache.exact_tokens:
+        if "refine" in options:
+            k, v = self.k, self.v
+        elif latest := cache.exact_tokens:
             k[:4], v[:4], k[-latest:], v[-latest:] = self.k[:4], self.v[:4], self.k[-latest:], self.v[-latest:]
         return self.time(label, calls, self.error(calls[0](), k, v, counts[-1], **checked), max(counts) == 1)
 

@@ -372,6 +372,7 @@ void attend(const AttendParams& params) {
   require_aligned(params.v_pool, "v_pool");
   const int64_t tokens = params.q.tokens();
   if (tokens == 0 || lean::attend(params)) return;
+  if (params.refine > 0.0f) return attend(params.on_originals());  // only the lean kernel finds heavy keys
   const Verdicts verdicts = check_step(AttendRule{params}, tokens, params.visible ? kListCheckBytes : 0);
   if (!params.scoring.exact.tokens) return attend_part(params, verdicts);
   Parts parts(params, verdicts);

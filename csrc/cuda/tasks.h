@@ -39,11 +39,15 @@ struct KeyWalk {
   KVSTORE_DEVICE int tiles() const { return sinks.tiles() + recent.tiles(); }
   KVSTORE_DEVICE bool takes(int listed) const { return first_listed.holds(listed) || later_listed.holds(listed); }
 
+  /// Of a tile's first key, or of its first entry of the list.
+  KVSTORE_DEVICE int first_index(int tile) const {
+    return (tile < sinks.tiles() ? sinks.begin / kTile + tile : recent.begin / kTile + tile - sinks.tiles()) * kTile;
+  }
+
   /// This lane's key, or -1.
   KVSTORE_DEVICE int key(int tile) const {
-    const bool early = tile < sinks.tiles();
-    const KeySpan span = early ? sinks : recent;
-    const int index = (span.begin / kTile + tile - (early ? 0 : sinks.tiles())) * kTile + lane_index();
+    const KeySpan span = tile < sinks.tiles() ? sinks : recent;
+    const int index = first_index(tile) + lane_index();
     if (!span.holds(index)) return -1;
     if (list == nullptr) return index;
     const int listed = list[index * list_stride];

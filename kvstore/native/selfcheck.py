@@ -143,6 +143,20 @@ def _check_exact_tokens(head_dim: int, device: torch.device) -> None:
     _require_close("decode", out, _attention(q, *read)[0], 0.02)
 
 
+def _check_refine(name: str, head_dim: int, device: torch.device) -> None:
+    tokens, q = _normal(2, 1000, KV_HEADS, head_dim, seed=22), _normal(1, HEADS, head_dim, seed=23).bfloat16()
+    heads, toward = torch.arange(HEADS, device=HOST), q[0].float() / q[0].float().square().sum(-1, keepdim=True)
+    for first in (50, 700):  # two keys for each head, which share nearly all its attention
+        tokens[0, first + 30 * heads, heads // (HEADS // KV_HEADS)] = 12 * head_dim**0.5 * toward
+    tokens = tokens.bfloat16()
+    pools = _Stored(device, torch.zeros_like(tokens), "bf16").pools
+    originals = {"exact_k_pool": pools[0], "exact_v_pool": pools[1]}
+    stored = _Stored(device, tokens, name, "", **originals)
+    arguments = q.to(device), *stored.pools, *stored.step(1), name, name, head_dim
+    exact = {"exact_bounds": stored.ints([4, 0, 0])[None], "exact_tokens": stored.ints([16])}
+    _require_attention(call(torch.ops.kvstore.attend, *arguments, **originals, **exact, refine=1 / 128), q, *tokens)
+
+
 def _check_sparse_prefill(device: torch.device) -> None:
     tokens, q = _normal(2, 640, KV_HEADS, 64, seed=9), _normal(64, HEADS, 64, seed=10) / 4 + 1
     tokens[0, 64:192] -= 2  # two tiles that no query wants
@@ -264,6 +278,8 @@ def checks(short: bool, gpu: bool) -> dict[str, Check]:
             found[f"{name} at head size {head_dim}"] = partial(_check_format, name, head_dim)
     for head_dim in (128, 80):
         found[f"exact tokens at head size {head_dim}"] = partial(_check_exact_tokens, head_dim)
+    for name, head_dim in (*((name, 128) for name in STORAGE_ERRORS if "f" not in name), ("rot4", 64)):
+        found[f"refined {name} at head size {head_dim}"] = partial(_check_refine, name, head_dim)
     for selector, head_dim in (("sketch", 128), ("sketch", 64), ("minmax", 64)):
         found[f"retrieval by {selector} at head size {head_dim}"] = partial(_check_retrieval, selector, head_dim)
     found["a few queries after many keys"] = _check_few_queries

@@ -96,7 +96,19 @@ KVSTORE_DEVICE void copy_listed_tile(const uint8_t* own, const uint8_t* anywhere
 /// The lists of keys that a kernel can read. It also takes the step's sequences that have none.
 enum class Lists : uint8_t { kNone, kOfHalves, kAny };
 
-template <int kChannels, Lists kLists>
+/// The first key of a probe's tile: see heavy.h.
+KVSTORE_COLD int probe_key(int probe) {
+  const KeyWalk seen = board().task.seen();
+  const int tiles = seen.tiles();
+  const int between = greater(tiles - kEndProbes, 0);
+  const int tile = probe == 0           ? 0
+                   : probe < kEndProbes ? tiles - probe
+                                        : 1 + (2 * (probe - kEndProbes) + 1) * between / (2 * (kProbes - kEndProbes));
+  return seen.first_index(clamped(tile, 0, greater(tiles - 1, 0)));
+}
+
+/// With `kMayProbe`, the probes are numbered as the tiles just before the task's.
+template <int kChannels, Lists kLists, bool kMayProbe>
 class Walk {
  public:
   /// `tile` is the warp's first.
@@ -104,6 +116,7 @@ class Walk {
     const Task& task = board().task;
     const KeyWalk& keys = task.keys;
     listed_ = keys.list != nullptr;
+    first_tile_ = task.first_tile;
     sink_tiles_ = keys.sinks.tiles();
     first_sink_ = keys.sinks.begin & -kTile;
     first_recent_ = (keys.recent.begin & -kTile) - sink_tiles_ * kTile;
@@ -117,7 +130,10 @@ class Walk {
   }
 
   KVSTORE_DEVICE bool listed() const { return kLists != Lists::kNone && listed_; }
+  KVSTORE_DEVICE bool is_probe(int tile) const { return kMayProbe && tile < first_tile_; }
+  KVSTORE_DEVICE int probe_of(int tile) const { return tile - first_tile_ + kProbes; }
   KVSTORE_DEVICE int first_key(int tile) const {
+    if (is_probe(tile)) return probe_key(probe_of(tile));
     return static_cast<int>((tile < sink_tiles_ ? first_sink_ : first_recent_) + uint32_t{kTile} * tile);
   }
   /// Whether every row reads every key of the tile that starts there.
@@ -168,7 +184,7 @@ class Walk {
         copy_run<4 * kChannels>(shared_at(to + own + kTile * kLayout.bytes), block + (header + own),
                                 place.key == 0 ? 4 * kChannels : 2 * kChannels);
       }
-    } else if (is_clear(place.key)) {
+    } else if (is_clear(place.key) || is_probe(tile)) {
       copy_float_tile<kLayout.bytes>(block + slot * slot_bytes, slot_bytes, shared_at(to));
     } else {
       copy_edge_rows(tile, block + slot * slot_bytes, static_cast<int>(slot_bytes), kLayout.bytes, to);
@@ -183,6 +199,7 @@ class Walk {
 
   const Part& part_;
   bool listed_;
+  int first_tile_;
   int sink_tiles_;
   int first_sink_;
   int first_recent_;

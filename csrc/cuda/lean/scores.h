@@ -10,6 +10,9 @@ namespace kvstore::cuda::lean {
 template <int kSets>
 using Scores = float[kSets][4];
 
+/// From a bit for each key of a tile to those of this lane's keys: bit `16m + j` is for key `16m + 2g + j`.
+KVSTORE_DEVICE uint32_t own_keys(uint32_t bits) { return (bits >> (2 * fragment_row())) & 0x30003u; }
+
 /// Sets the scores of `kHalves` times 16 rows of 16-bit floats. `own` is this lane's row for `load_matrices`. With one
 /// half, the first key has its own score and the others share one.
 template <Dtype kType, int kChannels, int kHalves, int kSets>
