@@ -58,6 +58,8 @@ def refined(work: Workload) -> None:
     work.ours("rot4")
     work.ours("rot4", refine=True)
     pinned = work.ours("rot4", refine=True, offload="cpu")
+    for exact_tokens in (32, 16):  # they cross the bus in every call
+        work.ours("rot4", refine=True, offload="cpu", exact_tokens=exact_tokens)
     if work.batch == 8:
         work.suite.at_least("refined rot4's speed over cuDNN, with pinned originals", cudnn / pinned, 2)
 

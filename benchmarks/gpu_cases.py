@@ -97,7 +97,8 @@ class Workload:
     ) -> float:
         """`counts` are the last sequences' queries. `call` has options of `attend`, and the rest are the cache's."""
         (cache, seqs), call = self.filled(kv_dtype, **options), call or {}
-        label = ", ".join([f"kvstore {kv_dtype}", *options, *call, *[f"{sum(counts)} queries"] * bool(counts)])
+        named = [f"{name}={value}" if type(value) is int else name for name, value in options.items()]
+        label = ", ".join([f"kvstore {kv_dtype}", *named, *call, *[f"{sum(counts)} queries"] * bool(counts)])
         counts = counts or [self.queries] * self.batch
         step, q = cache.view(seqs[-len(counts) :], counts), self.q[-sum(counts) :]
         calls = [functools.partial(cache.attend, layer, step, q, **call) for layer in range(self.layers)]

@@ -64,6 +64,8 @@ def measure(suite: Suite, tokens: int = 32_768, device: str = "cuda") -> None:
     kvstore.patch(model).generate(ids[:, :64], max_new_tokens=2)  # the check before a GPU's first use
     patched = _run(suite, "patched", model, ids)
     _run(suite, "patched, rot4", kvstore.patch(model, kv_dtype="rot4"), ids)
+    refined = {"kv_dtype": "rot4", "refine": True, "offload": "cpu" if ids.is_cuda else None}
+    _run(suite, "patched, refined rot4", kvstore.patch(model, **refined), ids)
     compiled = _run(suite, "compile=True", kvstore.patch(model, compile=True), ids)
     suite.at_most("the first token's time, over stock", patched.first_ms / stock.first_ms, 1)
     suite.at_most("peak memory, over stock", patched.peak_bytes / stock.peak_bytes, 1)

@@ -28,7 +28,7 @@ def test_the_model_runs_in_every_form(monkeypatch):
     patch, suite = kvstore.patch, Suite("small")
     with mock.patch.object(kvstore, "patch", lambda model, compile=False, **options: patch(model, **options)):
         gpu_model.measure(suite, 100, "cpu")
-    assert (len(suite.timings), len(suite.targets)) == (8, 3)
+    assert (len(suite.timings), len(suite.targets)) == (10, 3)
 
 
 def test_the_stages_of_the_whole_check_end_within_nine_minutes():

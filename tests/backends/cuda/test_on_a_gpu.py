@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import kvstore
-from tests.support.accuracy import assert_attention, assert_same
+from tests.support import reference
+from tests.support.accuracy import assert_attention, assert_same, relative_rms
 from tests.support.batch import Batch
 from tests.support.retrieval import reading, small_sparse
 
@@ -38,6 +39,21 @@ def test_a_replayed_graph_gives_the_new_result(cuda, kv_dtype, sparse):
         assert not out[2].any()
     if kv_dtype == "bf16":
         assert_same(batch.stored()[1][0][-1], k[1].bfloat16().float())
+
+
+@pytest.mark.parametrize("offload", [None, "cpu"])
+def test_a_replayed_graph_finds_the_new_heavy_keys(cuda, offload):
+    batch = Batch(cuda, [], "rot4", heads=2, head_dim=128, max_tokens=4096, refine=True, offload=offload)
+    (k, v), q = (x.bfloat16() for x in batch.tokens(3000)), batch.queries(1, torch.bfloat16)
+    cache, seq = batch.cache, batch.add(k[:-1], v[:-1])
+    step, graph = cache.static_step(1, 1, 4096), torch.cuda.CUDAGraph()
+    cache.update(0, cache.extend([seq], [1], out=step), k[-1:], v[-1:])
+    with torch.cuda.graph(graph):
+        out = cache.attend(0, step, q)
+    for key in (40, 1500, 2700):
+        q[0] = k[key] + k[key + 99]
+        graph.replay()
+        assert relative_rms(out, reference.attention(q, k, v)[0]) < 0.01
 
 
 def test_kernels_run_in_the_callers_stream(cuda):
@@ -99,10 +115,14 @@ def test_a_compiled_step_equals_the_eager_one(real_gpu):
     assert batch.stored()[0][0][-1].any()
 
 
-def test_a_patched_model_gives_the_stock_logits(real_gpu):
+@pytest.mark.filterwarnings("error:.*graph")
+@pytest.mark.parametrize(
+    "settings", [{}, *({"kv_dtype": "rot4", "refine": True, "offload": where} for where in (None, "cpu"))], ids=str
+)
+def test_a_patched_model_gives_the_stock_logits(real_gpu, settings):
     transformers = pytest.importorskip("transformers", minversion="5.26")
     sizes = {
-        "hidden_size": 128,
+        "hidden_size": 256,
         "intermediate_size": 64,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
@@ -111,14 +131,15 @@ def test_a_patched_model_gives_the_stock_logits(real_gpu):
     stock = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes)).cuda().eval()
     prompt = torch.randint(3, 99, (2, 150), device="cuda")
     options = {
-        "max_new_tokens": 5,
-        "min_new_tokens": 5,
+        "max_new_tokens": 8,
+        "min_new_tokens": 8,
         "do_sample": False,
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    actual = kvstore.patch(copy.deepcopy(stock)).generate(prompt, **options)
-    torch.testing.assert_close(actual.logits, stock.generate(prompt, **options).logits, rtol=1e-3, atol=1e-4)
+    actual = kvstore.patch(copy.deepcopy(stock), **settings).generate(prompt, **options)
+    atol = 5e-3 if settings else 1e-4  # some of its flat attention stays in four bits
+    torch.testing.assert_close(actual.logits, stock.generate(prompt, **options).logits, rtol=1e-3, atol=atol)
 
 
 def test_the_check_command_passes(real_gpu):
