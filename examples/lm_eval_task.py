@@ -44,12 +44,14 @@ def main(command_line: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--limit", type=int, help="examples of each task")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--kv-dtype", default="auto")
+    parser.add_argument("--refine", action="store_true")
     parser.add_argument("--sparse-budget", type=int)
     arguments = parser.parse_args(command_line)
 
     model = kvstore.patch(
         transformers.AutoModelForCausalLM.from_pretrained(arguments.model),
         kv_dtype=arguments.kv_dtype,
+        refine=arguments.refine,
         sparse=None if arguments.sparse_budget is None else kvstore.Sparse(arguments.sparse_budget),
         prefix_cache=kvstore.PrefixCache(PREFIX_CACHE_BYTES),
     )

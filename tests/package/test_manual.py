@@ -1,4 +1,4 @@
-"""Every Python block in the README and under docs/ runs, in the order of its page."""
+"""Every Python block in the manual runs, in the order of its page, and every link leads somewhere."""
 
 import re
 from pathlib import Path
@@ -15,10 +15,8 @@ from tests.support import backends
 from tests.support.processes import Processes
 
 ROOT = Path(__file__).parents[2]
-BLOCKS = {
-    page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE) for page in PAGES}
 
 
 def source(page, on_ranks=False):
@@ -71,3 +69,22 @@ def test_the_code_for_several_processes_runs(page, small_model, tmp_path):
         assert processes.run(run_on_a_rank, page, small_model) == [0, 0]
     finally:
         processes.stop()
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
