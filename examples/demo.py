@@ -28,7 +28,7 @@ COLUMNS = ["first token, s", "tokens/s", "cache MB", "originals MB", "facts foun
 def finds(model: Any, cache: Any, question: Question) -> bool:
     """Whether greedy decoding gives the fact's code: each of its tokens is the likeliest after those before it."""
     ids = torch.tensor([question.prompt + question.lead + question.code[:-1]])
-    logits = model(ids, past_key_values=copy.deepcopy(cache), logits_to_keep=len(question.code)).logits
+    logits = model(ids, cache=copy.deepcopy(cache), logits_to_keep=len(question.code)).logits
     return logits[0].argmax(dim=1).tolist() == question.code
 
 
@@ -50,7 +50,7 @@ def run(model: Any, turn: ChatTurn, trial: Trial, new_tokens: int) -> list[str]:
     cache.crop(len(trial.document) - cache.get_seq_length())
     if isinstance(cache, kvstore.hf.PagedCache):
         cache.prompt_length = len(trial.document)  # all later tokens are read as decode steps read them
-    megabytes = [f"{size / 1e6:.4g}" if size else "" for size in cache_bytes(cache)]
+    megabytes = [f"{size / 1e6:.2f}" if size else "" for size in cache_bytes(cache)]
     found = sum(finds(model, cache, question) for question in trial.questions)
     speeds = [f"{streamer.times[0] - start:.1f}", f"{streamer.tokens_per_second() or 0:.1f}"]
     return [*speeds, *megabytes, f"{found} of {len(trial.questions)}"]
@@ -85,8 +85,9 @@ def main(command_line: list[str] | None = None) -> None:
     print()
     for name, cells in table.items():
         print(f"{name:14}" + "".join(f"{cell:>16}" for cell in cells))
-    print(f"\nOne run each, in {dtype}, on {about['threads']} threads of {about['cpu_variant']}.")
-    print("Originals can lie in a file: add offload=FOLDER.")
+    print(f"\nOne run each, in {dtype}, where rounding alone can change an answer's words.")
+    print("With offload=FOLDER the originals lie in a file, and not in memory.")
+    print("back end: {cpu_variant}, {threads} threads".format(**about))
 
 
 if __name__ == "__main__":
