@@ -252,6 +252,15 @@ def _check_retrieval(selector: str, head_dim: int, device: torch.device) -> None
     _require_close("attention over the chosen keys", out[: HEADS // KV_HEADS], expected[0, : HEADS // KV_HEADS], 0.02)
 
 
+def _check_compensation(head_dim: int, device: torch.device) -> None:
+    """Attention is nearly flat, so the keys that are read hold a tenth of the mass."""
+    tokens, q = _normal(2, 4096, KV_HEADS, head_dim, seed=24), _normal(1, HEADS, head_dim, seed=25).bfloat16()
+    stored = _Stored(device, tokens, "bf16", "sketch")
+    arguments = stored.summaries, "sketch", KV_HEADS, 420, 420, q.to(device), *stored.pools, *stored.step(1)
+    lse = call(torch.ops.kvstore._retrieve, *arguments, scale=0.01, keep_sink=4, keep_local=32, compensate=True)[1]
+    _require_close("the LSE", lse, _attention(q, tokens[0], tokens[1], scale=0.01)[1], 0.005)
+
+
 def _check_count(device: torch.device) -> None:
     chosen = torch.tensor([[[0, 5, 9], [4, -1, -1]]], dtype=torch.int32, device=HOST)
     counts = torch.ones(2, dtype=torch.float64, device=device)
@@ -282,6 +291,8 @@ def checks(short: bool, gpu: bool) -> dict[str, Check]:
         found[f"refined {name} at head size {head_dim}"] = partial(_check_refine, name, head_dim)
     for selector, head_dim in (("sketch", 128), ("sketch", 64), ("minmax", 64)):
         found[f"retrieval by {selector} at head size {head_dim}"] = partial(_check_retrieval, selector, head_dim)
+    for head_dim in (128, 64):
+        found[f"compensation at head size {head_dim}"] = partial(_check_compensation, head_dim)
     found["a few queries after many keys"] = _check_few_queries
     found["counting the keys read"] = _check_count
     found |= {"importance": _check_importance, "anchors": _check_anchors, "merge": _check_merge}

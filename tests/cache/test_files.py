@@ -87,8 +87,8 @@ def test_other_files_are_told_apart(saved):
     files.write_file(path, {}, {"paged_cache": ""})
     with pytest.raises(ValueError, match=r"not written by KVCache\.save"):
         batch.cache.load(path)
-    files.write_file(path, batch.cache.export_sequence(batch.seqs[0]), {}, version=3)
-    with pytest.raises(kvstore.CorruptFileError, match="format version 3"):
+    files.write_file(path, batch.cache.export_sequence(batch.seqs[0]), {}, version=4)
+    with pytest.raises(kvstore.CorruptFileError, match="format version 4"):
         batch.cache.load(path)
 
 

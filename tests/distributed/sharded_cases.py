@@ -257,7 +257,8 @@ def refine(group, shard, directory):
 def on_disk(group, shard, directory):
     with pytest.raises(ValueError, match="a directory that exists"):
         Sharded(group, shard).cache(1, 3, 32, offload=directory / ("missing" if dist.get_rank(group) == 1 else ""))
-    sharded, plain = twins(group, shard, [900], offload=directory, sparse=kvstore.Sparse(200, **FIXED))
+    sparse = kvstore.Sparse(200, compensate=False, **FIXED)  # a list of the caller's gets no compensation
+    sharded, plain = twins(group, shard, [900], offload=directory, sparse=sparse)
     q = plain.queries(1)
     chosen = sharded.cache.select(0, sharded.cache.view([0], [1]), q)
     with mock.patch("kvstore.blocks.disk._pages_read", return_value=2**40):

@@ -65,7 +65,12 @@ def test_the_table_holds_speeds_over_the_fastest_sdpa_and_the_share_of_the_limit
 @pytest.mark.parametrize("factor", [1.1, torch.nan])
 def test_a_wrong_answer_fails_the_run(bench, monkeypatch, factor):
     attend = KVCache.attend
-    monkeypatch.setattr(KVCache, "attend", lambda *arguments, **options: factor * attend(*arguments, **options))
+
+    def wrong(*arguments, return_lse=False, **options):
+        out, lse = attend(*arguments, return_lse=True, **options)
+        return (factor * out, lse) if return_lse else factor * out
+
+    monkeypatch.setattr(KVCache, "attend", wrong)
     assert "wrong answers from kvstore bf16 in decode" in bench(*DECODE_ONLY, status=1)[1]
 
 

@@ -168,7 +168,9 @@ def test_32_clients_with_disconnects_malformed_bodies_and_a_full_cache(folder, t
 
         def one(number):
             chance = random.Random(number)
-            if (kind := chance.random()) < 0.1:
+            if number % 67 == 0:  # outgrows the cache, whatever else is running
+                assert own.complete("a", n=10, max_tokens=120).usage.completion_tokens > 1024
+            elif (kind := chance.random()) < 0.1:
                 with own.chat("Rules. " * chance.randint(1, 60), max_tokens=None, stream=True) as stream:
                     list(zip(range(chance.randrange(5)), stream, strict=False))
             elif kind < 0.15:

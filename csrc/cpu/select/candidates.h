@@ -9,12 +9,48 @@ namespace {
 
 /// What a scan found in one span of keys.
 struct Found {
-  explicit Found(int rows = 0) : candidates(rows), masses(rows), passed(rows) {}
+  /// `passed` counts in this unit. Whole numbers add up to the same however the keys were cut into spans.
+  static constexpr float kUnit = 0x1p-30f;
+
+  /// Keeps its memory.
+  void clear(int rows) {
+    candidates.clear(rows);
+    masses.assign(rows, {});
+    passed.assign(rows, 0);
+  }
 
   Candidates candidates;             // the open items that exceed some row's threshold
   std::vector<SoftmaxState> masses;  // under top_p: each row's estimate for all the open items
-  std::vector<SoftmaxState> passed;  // under `compensate`: the same for the open keys that are no candidates
+  std::vector<int64_t> passed;       // under `compensate`: exp(score - threshold), summed over the other open keys
 };
+
+/// A score that at least `rank` of `scores` exceed, and few more; or else -infinity. Found by halving their range.
+/// Up to a whole vector they are followed by -infinity.
+inline float threshold_of(const float* scores, int64_t count, int64_t rank) {
+  constexpr int kHalvings = 10;
+  Vec tops = splat(-kInfinity);
+  Vec bottoms = tops;  // negated
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec own = load(scores + i);
+    tops = larger(own, tops);
+    bottoms = larger(own == -kInfinity ? own : -own, bottoms);
+  }
+  float high = largest_of(tops);
+  float low = -largest_of(bottoms);
+  float threshold = -kInfinity;
+  for (int halving = 0; halving < kHalvings; ++halving) {
+    const float middle = 0.5f * low + 0.5f * high;
+    int64_t above = 0;
+    for (int64_t i = 0; i < count; i += kLanes)
+      above += __builtin_popcount(lanes_above(load(scores + i), splat(middle)));
+    if (above < rank) {
+      high = middle;
+    } else {
+      threshold = low = middle;
+    }
+  }
+  return threshold;
+}
 
 /// The keys that a scan may propose: allowed, and not yet taken.
 struct OpenKeys {
@@ -45,7 +81,6 @@ class Scan {
     if (params.summaries.selector == Selector::kSketch) sketches_.emplace(queries_, limit, scale_factor);
   }
 
-  bool sums_mass() const { return params_.top_p != 0.0f || params_.floors; }
   int rows() const { return queries_.rows; }
   float threshold(int row) const { return thresholds_[row]; }
   /// Whether some of a row's open keys are kept from its candidates.
@@ -78,15 +113,14 @@ class Scan {
 
   /// What one thread needs for a scan.
   struct Worker {
-    explicit Worker(const Scan& scan)
-        : passes(scan.queries_), scores(scan.rows() * kTile), passed(scan.rows() * kLanes) {
-      std::fill_n(scores.data(), scan.rows() * kTile, 0.0f);
-      std::fill_n(passed.data(), scan.rows() * kLanes, 0.0f);
+    explicit Worker(const Scan& scan) : passes(scan.queries_), scores(scan.rows() * kRunTokens), passed(scan.rows()) {
+      std::fill_n(scores.data(), scan.rows() * kRunTokens, 0.0f);
+      std::fill_n(passed.data(), scan.rows(), Vec{});
     }
 
     Passes passes;
-    Buffer<float> scores;  // [rows, kTile]
-    Buffer<float> passed;  // a vector for each row: see `sift`
+    Buffer<float> scores;  // a chunk's: [tiles, rows, kTile]
+    Buffer<Vec> passed;    // the chunk's part of `Found::passed`, for each row
     std::unique_ptr<Scorer> exact;
   };
 
@@ -99,25 +133,31 @@ class Scan {
     const int rows = queries_.rows;
     // These sets lie in the cache of the core that wrote them.
     for (const KeySet* set : {&open_.allowed, &open_.taken}) set->prefetch(chunk + 4 * kRunTokens);
-    float* scores = worker.scores.data();
-    found.candidates.reserve(found.candidates.size() + kRunTokens + kLanes);
-    for (int64_t first = chunk; first < lesser(chunk + kRunTokens, limit_); first += kTile) {
-      const int64_t index = (first - chunk) / kHeaderTokens;
-      score_tile(first, own.from(index), next.from(index), scores, worker);
+    found.candidates.prefetch_end();
+    int32_t places[kRunTokens + kLanes];  // of the candidates, in the chunk
+    int count = 0;
+    for (int at = 0; at < lesser<int64_t>(kRunTokens, limit_ - chunk); at += kTile) {
+      float* scores = &worker.scores[at * rows];
+      score_tile(chunk + at, own.from(at / kHeaderTokens), next.from(at / kHeaderTokens), scores, worker);
       for (int row = 0; row < rows && params_.top_p != 0.0f; ++row)
         found.masses[row].merge(mass_of(scores + row * kTile));
-      if (rows == 4) {
-        sift(Constant<4>{}, first, scores, found.candidates, worker.passed.data());
-      } else {
-        sift(rows, first, scores, found.candidates, worker.passed.data());
-      }
+      count += sift(at, scores, places + count, worker.passed.data());
     }
-  }
-
-  /// Call after a span's last chunk.
-  void finish_keys(Found& found, const Worker& worker) const {
-    for (int row = 0; row < rows() && params_.floors; ++row)
-      found.passed[row] = {thresholds_[row], sum_of(load(&worker.passed[row * kLanes])) / kChordExcess};
+    for (int row = 0; row < rows && params_.floors; ++row) {
+      const float sum = sum_of(std::exchange(worker.passed[row], Vec{}));
+      found.passed[row] += static_cast<int64_t>(sum * (1.0f / (kChordExcess * Found::kUnit)));
+    }
+    const int64_t entry = found.candidates.append(count);
+    for (int i = 0; i < count; ++i) found.candidates.items()[entry + i] = static_cast<int32_t>(chunk + places[i]);
+    for_row_blocks<4>(0, rows, [&](auto block, int row) {
+      const float* scores = &worker.scores[row * kTile];
+      float* kept[block.value];
+      for (int r = 0; r < block; ++r) kept[r] = found.candidates.scores(row + r) + entry;
+      for (int i = 0; i < count; ++i) {
+        const float* own_scores = scores + (places[i] & -kTile) * rows + (places[i] & (kTile - 1));
+        for (int r = 0; r < block; ++r) kept[r][i] = own_scores[r * kTile];
+      }
+    });
   }
 
   /// Lists the memory that scanning the blocks of `keys` will read.
@@ -164,32 +204,6 @@ class Scan {
   }
 
  private:
-  /// A score that at least `rank` of `sample` exceed, and few more; or else -infinity. Found by halving its range.
-  static float threshold_of(const float* sample, int64_t count, int64_t rank) {
-    constexpr int kHalvings = 10;
-    Vec tops = splat(-kInfinity);
-    Vec bottoms = tops;  // negated
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec scores = load(sample + i);
-      tops = larger(scores, tops);
-      bottoms = larger(scores == -kInfinity ? scores : -scores, bottoms);
-    }
-    float high = largest_of(tops);
-    float low = -largest_of(bottoms);
-    float threshold = -kInfinity;
-    for (int halving = 0; halving < kHalvings; ++halving) {
-      const float middle = 0.5f * low + 0.5f * high;
-      Words above{};
-      for (int64_t i = 0; i < count; i += kLanes) above -= load(sample + i) > middle;
-      if (sum_of(to_floats(above)) < static_cast<float>(rank)) {
-        high = middle;
-      } else {
-        threshold = low = middle;
-      }
-    }
-    return threshold;
-  }
-
   /// Keys that are not open get -infinity.
   KVSTORE_INLINE void score_tile(int64_t first, HeadSketches own, HeadSketches next, float* scores,
                                  Worker& worker) const {
@@ -216,32 +230,34 @@ class Scan {
     return as_floats(__builtin_convertvector(larger(bits, Vec{}), Words));
   }
 
-  /// Adds a tile's keys that exceed some row's threshold to the candidates. Under `compensate` the others add their
-  /// `chord(score - threshold)` to `passed`. `rows` may be a Constant.
-  template <class Count>
-  KVSTORE_INLINE void sift(Count rows, int64_t first, const float* scores, Candidates& candidates,
-                           float* passed) const {
+  /// Lists the keys of a tile that exceed some row's threshold, numbered from `first`, and returns how many there are.
+  /// Under `compensate` the others are added to `passed`.
+  __attribute__((noinline)) int sift(int first, const float* scores, int32_t* places, Vec* passed) const {
+    const int rows = queries_.rows;
     const float* thresholds = thresholds_.data();
-    const int64_t pitch = candidates.scores(1) - candidates.scores(0);
-    int32_t* items = candidates.items() + candidates.size();
-    float* kept = candidates.scores(0) + candidates.size();
-    const bool sums = static_cast<bool>(params_.floors);
-    int64_t count = 0;
+    Vec most[kTileVectors] = {};  // by which a threshold is exceeded
+    for (int row = 0; row < rows; ++row) {
+      KVSTORE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v)
+        most[v] = larger(load(scores + row * kTile + v * kLanes) - thresholds[row], most[v]);
+    }
+    int count = 0;
     KVSTORE_UNROLL
-    for (int t = 0; t < kTile; t += kLanes) {
-      Vec most{};  // by which a threshold is exceeded
-      for (int row = 0; row < rows; ++row) most = larger(load(scores + row * kTile + t) - thresholds[row], most);
-      const Packer above(lanes_above(most, Vec{}));
-      store(items + count, above.pack(lane_numbers() + static_cast<int32_t>(first + t)));
-      for (int row = 0; row < rows; ++row) {
-        const Vec own = load(scores + row * kTile + t);
-        store(kept + row * pitch + count, as_floats(above.pack(as_words(own))));
-        const Vec sum = load(passed + row * kLanes);
-        if (sums) store(passed + row * kLanes, most > 0.0f ? sum : sum + chord(own - thresholds[row]));
-      }
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Packer above(lanes_above(most[v], Vec{}));
+      store(places + count, above.pack(lane_numbers() + (first + v * kLanes)));
       count += above.count;
     }
-    candidates.append(count);
+    for (int row = 0; row < rows && params_.floors; ++row) {
+      Vec sum = passed[row];
+      KVSTORE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Vec weights = chord(load(scores + row * kTile + v * kLanes) - thresholds[row]);
+        sum = most[v] > 0.0f ? sum : sum + weights;
+      }
+      passed[row] = sum;
+    }
+    return count;
   }
 
   static SoftmaxState mass_of(const float* scores) {

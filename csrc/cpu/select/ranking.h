@@ -20,9 +20,14 @@ struct Candidate {
 /// Items in rising order, each with a score for every one of some heads. There is room for whole vectors of them.
 class Candidates {
  public:
-  explicit Candidates(int rows = 1) : rows_(rows) {}
+  /// Keeps its memory if the rows are as many as before.
+  void clear(int rows) {
+    if (std::exchange(rows_, rows) != rows) capacity_ = 0;
+    size_ = 0;
+  }
 
   int64_t size() const { return size_; }
+  int64_t bytes() const { return capacity_ * (rows_ + 1) * int64_t{sizeof(float)}; }
   int32_t* items() const { return items_.data(); }
   float* scores(int row) const { return &scores_[row * capacity_]; }
 
@@ -32,6 +37,15 @@ class Candidates {
     return std::exchange(size_, size_ + count);
   }
 
+  /// Asks for the memory that the next entries will take.
+  void prefetch_end() const {
+    constexpr int64_t kLine = kLineBytes / sizeof(float);
+    for (int64_t at = size_ + kLine; at < lesser(size_ + 4 * kLine, capacity_); at += kLine) {
+      __builtin_prefetch(items() + at, 1);
+      for (int row = 0; row < rows_; ++row) __builtin_prefetch(scores(row) + at, 1);
+    }
+  }
+
   void reserve(int64_t count) {
     if (count > capacity_) move_to(round_up<int64_t>(greater(count, 2 * capacity_), kLineBytes / sizeof(float)));
   }
@@ -39,7 +53,7 @@ class Candidates {
  private:
   void move_to(int64_t capacity);
 
-  int rows_;
+  int rows_ = 1;
   Buffer<int32_t> items_;
   Buffer<float> scores_;  // [rows, capacity]
   int64_t size_ = 0;
@@ -85,6 +99,10 @@ class KeySet {
   bool holds(int64_t key) const { return ((words_[key >> 6] >> (key & 63)) & 1) != 0; }
   /// The keys from `first`, a multiple of 64, on.
   uint64_t word(int64_t first) const { return words_[first >> 6]; }
+  /// The 32 keys from a multiple of 32 on that include `key`.
+  int32_t half_word(uint32_t key) const {
+    return read_as<int32_t>(reinterpret_cast<const uint8_t*>(words_.data()) + sizeof(int32_t) * (key / 32));
+  }
 
   void prefetch(int64_t key) const { __builtin_prefetch(&words_[lesser<int64_t>(key >> 6, std::ssize(words_) - 1)]); }
 

@@ -28,7 +28,6 @@ inline void scan_sketches(const SelectParams& params, int64_t seq, const Scans& 
       scan.scan_keys(chunk, scan.of_head(own.at), coming, found[index], workers[index]);
     }
   }
-  for (size_t index = 0; index < scans.size(); ++index) scans[index]->finish_keys(found[index], workers[index]);
 }
 
 inline void scan_anchors(const SelectParams& params, const Scans& scans, KeyRange keys, Found* found) {
@@ -46,25 +45,24 @@ inline void scan_anchors(const SelectParams& params, const Scans& scans, KeyRang
   }
 }
 
-/// Runs `scans` over `keys` of a sequence and returns what they found, [spans, scans].
-inline std::vector<Found> run_scans(const SelectParams& params, int64_t seq, const Scans& scans, KeyRange keys,
-                                    int threads) {
-  // A span is one task. Sums of mass would change with the cuts, so those must not depend on the thread count.
+/// Runs `scans` over `keys` of a sequence, and makes `found` what they found: [spans, scans].
+inline void run_scans(const SelectParams& params, int64_t seq, const Scans& scans, KeyRange keys, int threads,
+                      std::vector<Found>& found) {
+  // A span is one task. Under top_p sums would change with the cuts, which then must not depend on the thread count.
   // Otherwise few are best, unless they are so long that a thread which finishes early would wait for long.
   constexpr int64_t kLongestSpan = 16384;
   const int64_t shared_spans = threads == 1 ? 1 : greater<int64_t>(2 * threads, keys.size() / kLongestSpan);
-  const int64_t most_spans = scans[0]->sums_mass() ? 32 : shared_spans;
+  const int64_t most_spans = params.top_p != 0.0f ? 32 : shared_spans;
   const auto span_keys = round_up<int64_t>(ceil_div(keys.size(), most_spans), 4 * kRunTokens);
   const int64_t spans = ceil_div(keys.size(), span_keys);
-  std::vector<Found> found(spans * scans.size());
+  found.resize(spans * scans.size());
   parallel_for(spans, threads, [&](int64_t span) {
     const KeyRange own = keys.overlap({keys.begin + span * span_keys, keys.begin + (span + 1) * span_keys});
     Found* results = &found[span * scans.size()];
-    for (size_t index = 0; index < scans.size(); ++index) results[index] = Found(scans[index]->rows());
+    for (size_t index = 0; index < scans.size(); ++index) results[index].clear(scans[index]->rows());
     if (params.summaries.selector == Selector::kSketch) return scan_sketches(params, seq, scans, own, results);
     scan_anchors(params, scans, own, results);
   });
-  return found;
 }
 
 inline void anchors(const AnchorParams& params) {

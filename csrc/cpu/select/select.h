@@ -66,6 +66,7 @@ class Choice {
       adopt(found, scans);
       retrieve();
       if (params_.floors) spread_skipped();
+      shares_.clear();  // the next list can use their memory
     }
     if (params_.floors && list_ == 0) params_.floors.set_range(token_, params_.floored_keys(sequence_, place_));
     if (params_.retrieved_only) {
@@ -168,14 +169,14 @@ class Choice {
     found_.assign(scans_.size(), {});
     for (size_t index = 0; index < scans_.size(); ++index) {
       for (size_t at = first_scan_ + index; at < found.size(); at += scans) found_[index].push_back(&found[at]);
-      if (params_.floors) shares_.emplace_back(found_[index], part_heads());
+      if (params_.floors) shares_.emplace_back(*scans_[index], found_[index]);
     }
   }
 
   void scan_again() {
     Scans scans;
     list_scans(scans);
-    found_again_ = run_scans(params_, sequence_.index, scans, scanned_keys(), 1);
+    run_scans(params_, sequence_.index, scans, scanned_keys(), 1, found_again_);
     adopt(found_again_, scans.size());
   }
 
@@ -202,8 +203,10 @@ class Choice {
     std::vector<Candidates> merits;
     std::vector<const Candidates*> all;
     merits.reserve(parts());
-    for (int index = 0; index < parts(); ++index)
-      all.push_back(&merits.emplace_back(shares_[index].merits(totals.data() + index * part_heads(), least)));
+    for (int index = 0; index < parts(); ++index) {
+      merits.push_back(shares_[index].best(totals.data() + index * part_heads(), least, budget_ - taken_.size()));
+      all.push_back(&merits.back());
+    }
     Ranking ranking(all, 0, least);
     for (int64_t done = 0; taken_.size() < budget_;) {  // several parts may have the same key
       const int64_t more = lesser(budget_ - taken_.size(), ranking.size() - done);
@@ -304,7 +307,7 @@ class Choice {
     for (int index = 0; index < parts(); ++index) {
       const Queries queries(params_, part(index));
       OnlineSoftmax softmax(queries.rows);
-      ScoredTiles tiles(queries, {{}, keys.data(), 1, {0, taken_.size()}}, {});
+      ScoredTiles tiles(queries, KeySource::of_list(keys.data(), 1, taken_.size()), {});
       tiles.for_each([&] {
         for (int64_t row = tiles.band().begin; row < tiles.band().end; ++row)
           softmax.fold(row, tiles.scores(row), top_of_tile(tiles.scores(row)), nullptr, 0);
@@ -340,9 +343,15 @@ inline void choose_lists(const SelectParams& params, int64_t seq, int64_t token,
                [&](int64_t list) { choices[list].emplace(params, seq, token, static_cast<int>(list)).prepare(); });
   Scans scans;
   for (auto& choice : choices) choice->list_scans(scans);
-  std::vector<Found> found;
-  if (!scans.empty()) found = run_scans(params, seq, scans, choices[0]->scanned_keys(), threads);
+  // Kept for the next call: the allocator would give it back to the system, and page faults cost as much as the scan.
+  constexpr int64_t kMostKeptBytes = 16 << 20;
+  thread_local std::vector<Found> kept;
+  std::vector<Found> found = std::move(kept);
+  if (!scans.empty()) run_scans(params, seq, scans, choices[0]->scanned_keys(), threads, found);
   parallel_for(std::ssize(choices), threads, [&](int64_t list) { choices[list]->finish(found, scans.size()); });
+  int64_t bytes = 0;
+  for (const Found& own : found) bytes += own.candidates.bytes();
+  if (bytes <= kMostKeptBytes) kept = std::move(found);
 }
 
 inline void select(const SelectParams& params) {

@@ -8,95 +8,96 @@ namespace {
 
 class Shares {
  public:
-  /// `spans` are of a scan with that many `rows`.
-  Shares(const std::vector<const Found*>& spans, int rows) : spans_(spans), rows_(rows), open_(rows) {
-    for (const Found* found : spans) size_ += round_up<int64_t>(found->candidates.size(), kLanes);
-    weights_ = Buffer<float>(rows * size_);
-    for (int row = 0; row < rows; ++row) weigh(row);
+  Shares(const Scan& scan, const std::vector<const Found*>& spans) : rows_(scan.rows()), passed_(rows_), open_(rows_) {
+    for (const Found* found : spans) size_ += found->candidates.size();
+    all_.clear(rows_);
+    all_.reserve(size_ + kLanes);
+    int32_t* items = all_.items();
+    for (const Found* found : spans) items = std::copy_n(found->candidates.items(), found->candidates.size(), items);
+    for (int row = 0; row < rows_; ++row) {
+      int64_t units = 0;
+      for (const Found* found : spans) units += found->passed[row];
+      passed_[row] = {scan.threshold(row), static_cast<float>(units) * Found::kUnit};
+      open_[row] = mass(row, join(spans, row), [](int64_t) { return splat(-1); });
+    }
   }
 
   /// A row's estimated mass of all the keys that were open.
   SoftmaxState open_mass(int row) const { return open_[row]; }
 
-  /// The candidates whose merit exceeds `least`, with that as their score. It is the largest of a key's scores, each
-  /// less its row's entry of `totals`.
-  Candidates merits(const float* totals, float least) const {
+  /// Of the candidates whose merit exceeds `least`, the best `count` and a few more, with that as their score. It is
+  /// the largest of a key's scores, each less its row's entry of `totals`.
+  Candidates best(const float* totals, float least, int64_t count) const {
     Candidates best;
     best.reserve(size_ + kLanes);
     int32_t* items = best.items();
     float* merits = best.scores(0);
-    int64_t count = 0;
-    for (const Found* found : spans_) {
-      const Candidates& all = found->candidates;
-      for (int64_t first = 0; first < all.size(); first += kLanes) {
-        Vec merit = splat(-kInfinity);
-        for (int row = 0; row < rows_; ++row) merit = larger(scores(all, row, first) - totals[row], merit);
-        const Packer above(lanes_above(merit, splat(least)));
-        store(items + count, above.pack(load(all.items() + first)));
-        store(merits + count, as_floats(above.pack(as_words(merit))));
-        count += above.count;
-      }
+    for (int64_t first = 0; first < size_; first += kLanes) {
+      Vec merit = splat(-kInfinity);
+      for (int row = 0; row < rows_; ++row) merit = larger(load(all_.scores(row) + first) - totals[row], merit);
+      store(merits + first, merit);
     }
-    best.append(count);
+    const Vec threshold = splat(greater(least, threshold_of(merits, size_, count)));
+    int64_t kept = 0;
+    for (int64_t first = 0; first < size_; first += kLanes) {
+      const Vec merit = load(merits + first);
+      const Packer above(lanes_above(merit, threshold));
+      store(items + kept, above.pack(load(all_.items() + first)));
+      store(merits + kept, as_floats(above.pack(as_words(merit))));
+      kept += above.count;
+    }
+    best.append(kept);
     return best;
   }
 
   /// Each row's estimated mass of the keys that were open, and have not been `taken` since.
   std::vector<SoftmaxState> mass_left(const KeySet& taken) const {
-    const Buffer<float> is_left(size_);
-    float* out = is_left.data();
-    for (const Found* found : spans_) {
-      const int32_t* items = found->candidates.items();
-      const int64_t size = found->candidates.size();
-      for (int64_t i = 0; i < size; ++i) out[i] = static_cast<float>(!taken.holds(items[i]));
-      out = std::fill_n(out + size, -size & (kLanes - 1), 0.0f);
-    }
+    const Buffer<int32_t> flags(size_ + kLanes);
+    const int32_t* items = all_.items();
+    for (int64_t i = 0; i < size_; ++i) flags[i] = taken.half_word(items[i]);
+    for (int64_t first = 0; first < size_; first += kLanes)
+      store(&flags[first], load(&flags[first]) >> (load(items + first) & 31) & 1);
+    const auto is_left = [&](int64_t first) { return load(&flags[first]) == 0; };
     std::vector<SoftmaxState> masses;
-    for (int row = 0; row < rows_; ++row)
-      masses.push_back(with_passed(row, {open_[row].max, dot(weights(row), is_left.data(), static_cast<int>(size_))}));
+    for (int row = 0; row < rows_; ++row) masses.push_back(mass(row, open_[row].max, is_left));
     return masses;
   }
 
  private:
-  float* weights(int row) const { return &weights_[row * size_]; }
-
-  /// Those past the end, and NaN, become -infinity.
-  KVSTORE_INLINE static Vec scores(const Candidates& all, int row, int64_t first) {
-    const Vec own = larger(load(all.scores(row) + first), splat(-kInfinity));
-    return lane_numbers() < static_cast<int32_t>(all.size() - first) ? own : splat(-kInfinity);
-  }
-
-  /// The keys that are no candidates share a row's threshold as their maximum.
-  SoftmaxState with_passed(int row, SoftmaxState mass) const {
-    SoftmaxState passed{spans_[0]->passed[row].max, 0.0f};
-    for (const Found* found : spans_) passed.sum += found->passed[row].sum;
-    mass.merge(passed);
-    return mass;
-  }
-
-  void weigh(int row) {
-    Vec top = splat(greater(spans_[0]->passed[row].max, -FLT_MAX));
-    for (const Found* found : spans_) {
-      for (int64_t first = 0; first < found->candidates.size(); first += kLanes)
-        top = larger(scores(found->candidates, row, first), top);
-    }
-    const float max = largest_of(top);
-    float* out = weights(row);
-    Vec sum{};
-    for (const Found* found : spans_) {
-      for (int64_t first = 0; first < found->candidates.size(); first += kLanes, out += kLanes) {
-        const Vec weights = rough_exponential(scores(found->candidates, row, first) - max);
-        store(out, weights);
-        sum += weights;
+  /// Lays the spans' scores end to end, with -infinity for NaN and after the last. Returns the largest.
+  float join(const std::vector<const Found*>& spans, int row) const {
+    Vec top = splat(greater(passed_[row].max, -FLT_MAX));
+    float* out = all_.scores(row);
+    for (const Found* found : spans) {
+      const float* scores = found->candidates.scores(row);
+      const int64_t size = found->candidates.size();
+      for (int64_t first = 0; first < size; first += kLanes) {
+        const Vec own = larger(load(scores + first), splat(-kInfinity));
+        store(out + first, own);
+        top = larger(lane_numbers() < static_cast<int32_t>(size - first) ? own : top, top);
       }
+      out += size;
     }
-    open_[row] = with_passed(row, {max, sum_of(sum)});
+    store(out, splat(-kInfinity));
+    return largest_of(top);
   }
 
-  const std::vector<const Found*>& spans_;
+  /// That of the keys that are no candidates, and of the candidates in the lanes for which `counts(first)` is true.
+  template <class Counts>
+  SoftmaxState mass(int row, float max, const Counts& counts) const {
+    const float* scores = all_.scores(row);
+    Vec sum{};
+    for (int64_t first = 0; first < size_; first += kLanes)
+      sum += counts(first) ? rough_exponential(load(scores + first) - max) : Vec{};
+    SoftmaxState all{max, sum_of(sum)};
+    all.merge(passed_[row]);
+    return all;
+  }
+
   int rows_;
-  int64_t size_ = 0;       // of the candidates, with each span's padded to whole vectors
-  Buffer<float> weights_;  // [rows, size], relative to the row's largest score
+  int64_t size_ = 0;
+  Candidates all_;
+  std::vector<SoftmaxState> passed_;  // the keys that are no candidates, with the threshold as their maximum
   std::vector<SoftmaxState> open_;
 };
 

@@ -84,7 +84,7 @@ def _describe(layer: Any) -> str:
 
 def _edits(layer: Any, adapter: str) -> str:
     """What was done to an adapter's modules since PEFT built them; empty if nothing was."""
-    dropouts, edits = getattr(layer, "lora_dropout", ()), ""
+    dropouts, edits = getattr(layer, "lora_dropout", {}), ""
     if adapter in dropouts and type(dropouts[adapter]) not in (torch.nn.Dropout, torch.nn.Identity):
         edits += f" after {dropouts[adapter]!r}"
     if getattr(layer, "use_dora", {}).get(adapter) and adapter not in getattr(layer, "lora_variant", [adapter]):

@@ -107,7 +107,7 @@ def test_select_takes_more_tokens_than_its_workspace_holds_in_several_rounds(gpu
 
 
 @pytest.mark.parametrize("offset", [0, 3000])
-def test_each_head_gets_its_share_of_the_keys_whatever_its_scores(gpu, offset):
+def test_heads_that_take_turns_get_as_many_keys_whatever_their_scores(gpu, offset):
     """Six heads look at a channel each. Their keys are planted by strength, and one head has only ties."""
     k, q = torch.zeros(20_000, 1, 32), torch.zeros(1, 6, 32)
     places = (100 + torch.randperm(15_000))[: 5 * 400].view(5, 400)
@@ -115,7 +115,7 @@ def test_each_head_gets_its_share_of_the_keys_whatever_its_scores(gpu, offset):
         k[places[head], 0, head], q[0, head, head] = torch.linspace(20, 4, 400), loudness
     k[..., 31], q[0, :5, 31] = offset, 1
     with gpu.active():
-        (keys,) = choice(gpu, k.to(gpu.device), q.to(gpu.device), small_sparse(44 + 6 * 200))
+        (keys,) = choice(gpu, k.to(gpu.device), q.to(gpu.device), small_sparse(44 + 6 * 200, compensate=False))
     assert len(keys) == 44 + 6 * 200
     assert all(170 <= count <= 230 for count in torch.isin(places, torch.tensor(keys)).sum(1).tolist())
     assert 170 <= sum(key >= 19_000 for key in keys) - 40 <= 230

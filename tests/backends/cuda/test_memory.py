@@ -49,7 +49,7 @@ class TorchMemory:
 @pytest.fixture(params=["mapped", "copied"])
 def gpu(request, monkeypatch):
     """Caches on the CPU get such a pool. It yields what counts their memory."""
-    monkeypatch.setattr(kvstore.cache, "Pool", lambda geometry: DevicePool(geometry, HOST))
+    monkeypatch.setattr(kvstore.placement, "Pool", lambda geometry: DevicePool(geometry, HOST))
     with fake_driver.active(ROOM_BLOCKS * BLOCK_BYTES, maps=request.param == "mapped") as driver:
         yield driver if request.param == "mapped" else TorchMemory(monkeypatch)
 

@@ -34,7 +34,7 @@ def test_the_check_command_passes_and_leaves_the_random_numbers_alone(capsys):
     before = torch.get_rng_state()
     assert cli.main(["check"]) == 0
     printed = capsys.readouterr().out.splitlines()
-    assert (printed[0], printed[66]) == ("cpu: 1/66 f32 at head size 128 ... ok", "cpu: all 66 checks passed")
+    assert (printed[0], printed[77]) == ("cpu: 1/77 f32 at head size 128 ... ok", "cpu: all 77 checks passed")
     assert_same(torch.get_rng_state(), before)
 
 
