@@ -337,10 +337,11 @@ class Choice {
   std::vector<Shares> shares_;  // by part, under `compensate`
 };
 
-inline void choose_lists(const SelectParams& params, int64_t seq, int64_t token, int threads) {
-  std::vector<std::optional<Choice>> choices(params.chosen.size[1]);
-  parallel_for(std::ssize(choices), threads,
-               [&](int64_t list) { choices[list].emplace(params, seq, token, static_cast<int>(list)).prepare(); });
+inline void choose_lists(const SelectParams& params, int64_t seq, int64_t token, KeyRange lists, int threads) {
+  std::vector<std::optional<Choice>> choices(lists.size());
+  parallel_for(lists.size(), threads, [&](int64_t index) {
+    choices[index].emplace(params, seq, token, static_cast<int>(lists.begin + index)).prepare();
+  });
   Scans scans;
   for (auto& choice : choices) choice->list_scans(scans);
   // Kept for the next call: the allocator would give it back to the system, and page faults cost as much as the scan.
@@ -371,11 +372,17 @@ inline void select(const SelectParams& params) {
       std::fill_n(&params.chosen(token, 0, 0), lists * width, -1);
     }
   }
-  // Threads share the queries if there are enough of them, and otherwise each query's work.
+  // A thread does best with whole lists, whose candidates then stay in its cache. Where those cannot be dealt evenly,
+  // threads share each query's keys.
   const int threads = thread_count();
-  const bool enough = std::ssize(queries) >= 4 * int64_t{threads};
-  parallel_for(std::ssize(queries), enough ? threads : 1, [&](int64_t index) {
-    choose_lists(params, queries[index].first, queries[index].second, enough ? 1 : threads);
+  const int64_t count = std::ssize(queries);
+  const int64_t parts = count >= 4 * int64_t{threads} ? 1 : threads / std::gcd(count, threads);
+  const bool whole = lists % parts == 0;
+  const int64_t each = whole ? lists / parts : lists;
+  parallel_for(count * lists / each, whole ? threads : 1, [&](int64_t task) {
+    const auto [seq, token] = queries[task * each / lists];
+    const int64_t first = task * each % lists;
+    choose_lists(params, seq, token, {first, first + each}, whole ? 1 : threads);
   });
 }
 
