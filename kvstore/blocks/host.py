@@ -57,13 +57,14 @@ def _move_pages(source: int, target: int, size_bytes: int) -> bool:
 class _Region:
     """One part of one layer, for every block."""
 
-    def __init__(self, size_bytes: int) -> None:
+    def __init__(self, size_bytes: int, small_bytes: int) -> None:
+        self.small_bytes = small_bytes
         unit = HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES else mmap.PAGESIZE
         self.size_bytes, self.used_bytes = size_bytes + -size_bytes % unit, 0
         self.map = _addresses(self.size_bytes + unit - mmap.PAGESIZE, access=0)
         self.start = -(mapped := np.frombuffer(self.map, np.uint8).ctypes.data) % unit
         self.address = mapped + self.start
-        self.cuts = {0, HUGE_PAGE_BYTES}  # where the system's mappings may end. One move cannot span two.
+        self.cuts = {0, small_bytes}  # where the system's mappings may end. One move cannot span two.
         if _has_huge_pages():  # a short text would pay for a whole one in every layer
             self.map.madvise(mmap.MADV_NOHUGEPAGE)
 
@@ -76,8 +77,8 @@ class _Region:
 
     def use(self, size_bytes: int) -> torch.Tensor:
         """Return the first `size_bytes`, with a storage of their own."""
-        if self.used_bytes <= HUGE_PAGE_BYTES < size_bytes and _has_huge_pages():
-            self.map.madvise(mmap.MADV_HUGEPAGE, self.start + HUGE_PAGE_BYTES)
+        if self.used_bytes <= self.small_bytes < size_bytes and _has_huge_pages():
+            self.map.madvise(mmap.MADV_HUGEPAGE, self.start + self.small_bytes)
         used_bytes = size_bytes + -size_bytes % (HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES else mmap.PAGESIZE)
         if _libc().mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(used_bytes), _WRITABLE):
             raise OSError("the system refuses more writable pages")
@@ -94,8 +95,9 @@ class _Region:
 
 
 class HostMemory:
-    def __init__(self, block_bytes: list[int]) -> None:
-        self._block_bytes = block_bytes
+    def __init__(self, block_bytes: list[int], small_bytes: int = HUGE_PAGE_BYTES) -> None:
+        """Each region has huge pages after its first `small_bytes`. They are faster, but the last is partly wasted."""
+        self._block_bytes, self._small_bytes = block_bytes, small_bytes
         self._regions: list[_Region] = []
         self._blocks = 0  # that have addresses
 
@@ -119,9 +121,8 @@ class HostMemory:
 
     def _grow(self, wanted: int, needed: int, ample: int) -> list[torch.Tensor]:
         moves = needed > self._blocks
-        blocks, regions = (
-            (ample, [_Region(size * ample) for size in self._block_bytes]) if moves else (self._blocks, self._regions)
-        )
+        blocks = ample if moves else self._blocks
+        regions = [_Region(size * ample, self._small_bytes) for size in self._block_bytes] if moves else self._regions
         tensors = [
             region.use(size * min(wanted, blocks)) for size, region in zip(self._block_bytes, regions, strict=True)
         ]

@@ -7,6 +7,7 @@ import numpy as np
 from ..errors import LONGEST_SEQUENCE
 from .disk import DiskPool, checked_directory
 from .geometry import FIRST_TOKENS, Geometry
+from .host import HUGE_PAGE_BYTES, HostMemory
 from .pool import Pool
 from .sequences import Sequences
 from .step import Span, StepShape
@@ -31,7 +32,8 @@ class PoolOverFile(Pool):
 
     def __init__(self, geometry: Geometry, directory: Any, max_blocks: int | None) -> None:
         self._directory, self._max_blocks = checked_directory(directory), max_blocks
-        super().__init__(geometry, claims_copies=True)
+        memory = HostMemory(geometry.region_bytes(), 8 * HUGE_PAGE_BYTES)  # memory is short: waste at most an eighth
+        super().__init__(geometry, memory, claims_copies=True)
 
     def beside(self, geometry: Geometry) -> Pool:
         return DiskPool(geometry, self._directory, self._max_blocks)
