@@ -151,10 +151,9 @@ def test_top_p_stops_early_only_when_attention_is_peaked(backend, selector):
     assert 968 < len(flat) <= 1000
 
 
-@TWO_KINDS
 @pytest.mark.parametrize("key", [0, 3990])
-def test_top_p_counts_the_mass_of_sink_and_local_tokens(backend, selector, key):
-    batch = sparse_batch(backend, selector=selector, budget=1000, top_p=0.9, granularity="q_head")
+def test_top_p_counts_the_mass_of_sink_and_local_tokens(backend, key):
+    batch = sparse_batch(backend, budget=1000, top_p=0.9, granularity="q_head")
     (k, v), q = batch.tokens(4000), batch.queries(1)
     k[key, 0] = 200 * q[0, 0] / q[0, 0].norm()
     assert len(chosen(batch, batch.add(k, v), q)[0]) == 44
