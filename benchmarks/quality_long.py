@@ -14,8 +14,8 @@ from kvstore.evaluation.trial import language_reference, make_trial
 MODEL = "ibm-granite/granite-4.0-350m"
 SETTINGS = {
     "prefill": {"sparse": kvstore.Sparse(1.0, prefill_mass=0.95)},
-    "decode-bf16": {"sparse": kvstore.Sparse(1 / 16), "kv_dtype": "bf16"},
-    "decode-rot4": {"sparse": kvstore.Sparse(1 / 16), "kv_dtype": "rot4"},
+    "decode-bf16": {"sparse": kvstore.Sparse(1 / 16, compensate=False), "kv_dtype": "bf16"},
+    "decode-rot4": {"sparse": kvstore.Sparse(1 / 16, compensate=False), "kv_dtype": "rot4"},
     **{name: {"kv_dtype": name} for name in ("q8_0", "q4_0", "rot4", "rot3", "rot2")},
     "q8_0-rot4": {"kv_dtype": ("q8_0", "rot4")},
     "rot4-rot2": {"kv_dtype": ("rot4", "rot2")},

@@ -94,6 +94,8 @@ struct Floors {
   KVSTORE_INLINE explicit operator bool() const { return logits.given; }
   KVSTORE_INLINE KeyRange range(int64_t token) const { return {keys(token, 0), keys(token, 1)}; }
 
+  KVSTORE_INLINE static bool hides(float mask_term) { return mask_term < -kReach; }
+
   /// Spreads a head's `skipped` mass over `count` keys.
   KVSTORE_INLINE void spread(int64_t token, int head, SoftmaxState skipped, int64_t count) const {
     const float logit = count > 0 ? skipped.lse() - logf(static_cast<float>(count)) : -kInfinity;

@@ -12,6 +12,7 @@ import transformers
 
 import kvstore
 from kvstore.evaluation.chat import ChatTurn
+from kvstore.gpu.pinned import pins
 from kvstore.hf.model.state import patch_of
 
 
@@ -104,6 +105,8 @@ def load_model(config: Any, arguments: argparse.Namespace, text_only: bool = Tru
 
 def back_end(model: Any) -> str:
     """Where a patched model's attention runs."""
-    if model.device.type != "cpu" and patch_of(model).options.offload is None:
+    options = patch_of(model).options
+    in_place = options.refine or pins(options.offload, options.sparse, model.device)
+    if model.device.type != "cpu" and (options.offload is None or in_place):
         return str(model.device)
     return "{cpu_isa}, {threads} threads".format(**kvstore.info())

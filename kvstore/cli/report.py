@@ -26,7 +26,7 @@ _ROWS = (
     ("facts found", "facts_found", "d", False),
     ("cache bytes", "used_bytes", ",d", True),
     ("bytes of originals", "original_bytes", ",d", False),
-    ("prompt tokens/s", "prompt_tokens_per_second", ",.1f", True),
+    ("prompt tokens/s", "prompt_tokens_per_second", ",.1f", False),  # one reading has no spread to judge by
     ("decode tokens/s", "decode_tokens_per_second", ",.1f", True),
     ("keys read, prompt", "prompt_read_share", ".1%", False),
     ("keys read, decode", "decode_read_share", ".1%", False),
@@ -84,7 +84,7 @@ def report(
 
 def _describe(settings: dict[str, Any]) -> str:
     values = {name: ",".join(value) if isinstance(value, tuple) else value for name, value in settings.items()}
-    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in values.items())
+    flags = " ".join(f"--{name.replace('_', '-')}" + f" {x}" * (x is not True) for name, x in values.items())
     return f"chosen: {flags}" if flags else "no cache flag was given, so only the exact cache is measured"
 
 

@@ -9,7 +9,7 @@ import kvstore
 from tests.support import reference, sketch_rule
 from tests.support.accuracy import assert_attention, assert_same, relative_rms
 from tests.support.batch import Batch, ExactBatch
-from tests.support.retrieval import GRANULARITIES, decode_step, reading, small_sparse, sparse_batch
+from tests.support.retrieval import GRANULARITIES, chosen, decode_step, reading, small_sparse, sparse_batch
 
 # Queries meet the signs in 5 bits on a CPU, and a GPU keeps scores in bins. Both err by about 0.04 of a unit score.
 MERIT_ERROR, FLOOR_ERROR = 0.25, 0.04
@@ -127,6 +127,31 @@ def test_a_key_that_is_hidden_from_one_head_gets_none_of_its_mass(backend, hidde
     k[777], v[777], mask[0, 0, 777] = 2 * q[0, 1], 1e6, hidden
     out, _ = batch.attend(batch.add(k, v), q, mask=mask)
     assert out[0, 0].abs().max() < 5 and out[0, 1].min() > 1e5
+
+
+@pytest.mark.parametrize("hidden", [torch.finfo(torch.float32).min, -10_000.0])
+def test_a_finite_mask_gets_as_much_mass_back_as_a_boolean_one(backend, hidden):
+    batch = sparse_batch(backend, [4000], budget=600)
+    q, seen = batch.queries(1), torch.rand(1, 4, 4000) < 0.25
+    seen[..., -1] = True
+    lses = [batch.attend(0, q, mask=mask)[1] for mask in (seen, torch.where(seen, 0, hidden))]
+    torch.testing.assert_close(*lses, rtol=0, atol=FLOOR_ERROR)
+
+
+def test_a_head_that_a_huge_mask_hides_all_from_leaves_the_budget_to_the_others(backend):
+    batch = sparse_batch(backend)
+    (k, v), q, mask = batch.tokens(4000), batch.queries(1), torch.zeros(1, 4, 4000)
+    k[1000, 0], mask[0, 1] = 6 * len(k[0, 0]) ** 0.5 * q[0, 0] / q[0, 0].square().sum(), -1e9
+    assert 1000 in chosen(batch, batch.add(k, v), q, mask=mask)[0]
+
+
+@pytest.mark.parametrize("length", [8192, 8195, 9220])
+def test_a_tree_that_is_a_chain_chooses_as_the_chain_does(backend, cpu_only, length):
+    batch = sparse_batch(backend, [length], budget=1024)
+    q, step = batch.queries(8), decode_step(batch, [8])
+    chain, tree = (reading(batch.cache, 0, step, q, tree_mask=x) for x in (None, torch.ones(8, 8).tril().bool()))
+    assert_same(tree["visible"], chain["visible"])
+    torch.testing.assert_close(tree["floors"][..., 0], chain["floors"][..., 0], rtol=0, atol=1e-3)
 
 
 def test_retrieved_keys_that_are_read_from_exact_copies_get_their_part(backend):

@@ -29,7 +29,7 @@ class Candidates {
   int64_t size() const { return size_; }
   int64_t bytes() const { return capacity_ * (rows_ + 1) * int64_t{sizeof(float)}; }
   int32_t* items() const { return items_.data(); }
-  float* scores(int row) const { return &scores_[row * capacity_]; }
+  float* scores(int row) const { return scores_.data() + row * capacity_; }
 
   /// Returns the index of the first of `count` new entries, which the caller fills.
   int64_t append(int64_t count) {

@@ -161,7 +161,8 @@ class Choice {
 
   void want(int64_t candidates) {
     wanted_ = candidates;
-    for (const auto& scan : scans_) scan->estimate_thresholds(scanned_keys(), allowed_.size() - taken_.size(), wanted_);
+    const KeyRange sampled = scanned_keys().overlap({0, place_ + 1});  // the same in a tree as in a chain
+    for (const auto& scan : scans_) scan->estimate_thresholds(sampled, allowed_.size() - taken_.size(), wanted_);
   }
 
   void adopt(const std::vector<Found>& found, size_t scans) {
@@ -193,18 +194,18 @@ class Choice {
 
   /// `covered` is the mass of what was taken until now. False if a key that is no candidate could have been wanted.
   bool take_shares(std::vector<SoftmaxState> covered) {
-    std::vector<float> totals;
     float least = -kInfinity;  // every key of more merit is a candidate
     for (int head = 0; head < heads_; ++head) {
       covered[head].merge(shares_[head / part_heads()].open_mass(head % part_heads()));
-      totals.push_back(is_finite(covered[head].lse()) ? covered[head].lse() : 0.0f);
-      least = greater(least, scans_[head / part_heads()]->threshold(head % part_heads()) - totals.back());
+      if (!is_finite(covered[head].lse())) covered[head] = {0.0f, 1.0f};
+      const float threshold = scans_[head / part_heads()]->threshold(head % part_heads());
+      least = greater(least, threshold - covered[head].max - logf(covered[head].sum));
     }
     std::vector<Candidates> merits;
     std::vector<const Candidates*> all;
     merits.reserve(parts());
     for (int index = 0; index < parts(); ++index) {
-      merits.push_back(shares_[index].best(totals.data() + index * part_heads(), least, budget_ - taken_.size()));
+      merits.push_back(shares_[index].best(covered.data() + index * part_heads(), least, budget_ - taken_.size()));
       all.push_back(&merits.back());
     }
     Ranking ranking(all, 0, least);
@@ -295,7 +296,7 @@ class Choice {
   int64_t hidden_from(int head, KeyRange keys) const {
     int64_t count = 0;
     for (int64_t key = keys.begin; key < keys.end && params_.scoring.mask.heads() > 1; ++key)
-      count += taken_.holds(key) && params_.scoring.mask_term(token_, head, key) == -kInfinity ? 1 : 0;
+      count += taken_.holds(key) && Floors::hides(params_.scoring.mask_term(token_, head, key)) ? 1 : 0;
     return count;
   }
 

@@ -26,15 +26,18 @@ class Shares {
   SoftmaxState open_mass(int row) const { return open_[row]; }
 
   /// Of the candidates whose merit exceeds `least`, the best `count` and a few more, with that as their score. It is
-  /// the largest of a key's scores, each less its row's entry of `totals`.
-  Candidates best(const float* totals, float least, int64_t count) const {
+  /// the logarithm of a key's largest share of the rows' `totals`.
+  Candidates best(const SoftmaxState* totals, float least, int64_t count) const {
     Candidates best;
     best.reserve(size_ + kLanes);
     int32_t* items = best.items();
     float* merits = best.scores(0);
+    std::vector<float> log_sums(rows_);  // added to a huge maximum, they would be lost to rounding
+    for (int row = 0; row < rows_; ++row) log_sums[row] = logf(totals[row].sum);
     for (int64_t first = 0; first < size_; first += kLanes) {
       Vec merit = splat(-kInfinity);
-      for (int row = 0; row < rows_; ++row) merit = larger(load(all_.scores(row) + first) - totals[row], merit);
+      for (int row = 0; row < rows_; ++row)
+        merit = larger(load(all_.scores(row) + first) - totals[row].max - log_sums[row], merit);
       store(merits + first, merit);
     }
     const Vec threshold = splat(greater(least, threshold_of(merits, size_, count)));

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) floor_kernel(const __grid_constant__
   };
   const auto shares = [&](int key) {
     return floored.holds(key) &&
-           !(params.scoring.mask && params.scoring.mask_term(own.token, own.head, key) == -kInfinity);
+           !(params.scoring.mask && Floors::hides(params.scoring.mask_term(own.token, own.head, key)));
   };
   spread_skipped<kScoreBins, kThreads>(
       params, own.token, own.head, &params.chosen(own.token, own.list, 0), selection.bin_counts + row * kScoreBins,
