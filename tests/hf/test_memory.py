@@ -119,3 +119,13 @@ def test_a_long_call_returns_all_the_outputs_that_were_asked_for():
     assert [None if x is None else x.shape[1] for x in states] == [None, 700, None]
     model.config.output_router_logits = True
     assert len(model(tokens(1, 700)).router_logits[0]) == 700
+
+
+def test_a_cache_that_outlives_the_modules_goes_quietly():
+    result = run_python(f"""{PRELUDE}
+import sys
+model = kvstore.patch(build("llama"))
+resource.kept = PagedCache(model).prefill(model, [1, 2, 3])
+sys.kept = resource, sys.modules["kvstore.hf.compat"]  # Python empties modules that are still held, the latest first
+""")
+    assert result.returncode == 0 and "Exception ignored" not in result.stderr, result.stderr

@@ -1,6 +1,7 @@
 """The rows of one `PagedCache`, and going back to them after a call of several passes."""
 
 import _thread
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -39,16 +40,16 @@ class _CtrlC:
     __del__ = staticmethod(_thread.interrupt_main)
 
 
-def _collect_at_the_end(pools: Pools) -> Iterator[None]:
+def _collect_at_the_end(pools: Pools, is_exiting: Callable[[], bool] = sys.is_finalizing) -> Iterator[None]:
     """Give memory back when this generator is dropped, unless that would wait or cut into work on the pools.
 
-    Unlike `__del__`, it has no line outside its `try`.
+    Unlike `__del__`, it has no line outside its `try`. While Python exits, a module's names may be gone.
     """
     try:
         try:
             yield
         finally:
-            if not compat.holds(pools.lock) and pools.lock.acquire(blocking=False):
+            if not is_exiting() and not compat.holds(pools.lock) and pools.lock.acquire(blocking=False):
                 try:
                     pools.collect()
                 finally:
