@@ -51,6 +51,7 @@ struct QueryParams {
   Rows q;  // [tokens, heads, head_dim]; tokens past the last sequence's are unused
   Scoring scoring;
 
+  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the operators refuse a pool without heads
   KVSTORE_INLINE int group() const { return q.heads() / k_pool.heads; }
 };
 

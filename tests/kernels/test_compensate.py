@@ -117,7 +117,8 @@ def test_without_it_or_without_estimates_a_query_reads_its_list_alone(backend, s
     batch = sparse_batch(backend, [2000], **settings)
     q = batch.queries(1)
     visible = batch.cache.select(0, decode_step(batch, [1]), q)
-    assert_same(batch.attend(0, q), batch.attend(0, q, visible=visible))
+    compare = torch.testing.assert_close if backend.cuda_kernels else assert_same  # a GPU cuts lists by their width
+    compare(batch.attend(0, q), batch.attend(0, q, visible=visible))
 
 
 @pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min, -10_000.0])

@@ -16,6 +16,7 @@ class Backend:
 
     name: str
     device: str = "cpu"
+    cuda_kernels = False  # whether those are what runs, on a real GPU or a simulated one
 
     def active(self):
         return contextlib.nullcontext()
@@ -36,6 +37,8 @@ class NativeCpu(Backend):
 
 
 class Gpu(Backend):
+    cuda_kernels = True
+
     def active(self):
         return torch.device(self.device)
 

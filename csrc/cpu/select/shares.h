@@ -61,8 +61,8 @@ class Shares {
     for (int64_t first = 0; first < size_; first += kLanes)
       store(&flags[first], load(&flags[first]) >> (load(items + first) & 31) & 1);
     const auto is_left = [&](int64_t first) { return load(&flags[first]) == 0; };
-    std::vector<SoftmaxState> masses;
-    for (int row = 0; row < rows_; ++row) masses.push_back(mass(row, open_[row].max, is_left));
+    std::vector<SoftmaxState> masses(rows_);
+    for (int row = 0; row < rows_; ++row) masses[row] = mass(row, open_[row].max, is_left);
     return masses;
   }
 

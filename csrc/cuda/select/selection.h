@@ -45,13 +45,15 @@ KVSTORE_DEVICE float middle_of(int bin) {
   return bin >= kScoreBins / 2 ? distance : -distance;
 }
 
+/// A wide bin is cut to the part that its mass is taken from, or its keys' shares would add up to far more than that.
 KVSTORE_DEVICE BinEdges edges_of(int bin) {
   const auto edge = [](int from_zero) {
     const auto size = static_cast<uint32_t>(greater(from_zero, -from_zero));
     const float distance = float_of(bits_of(kEvenlyBinned) + (size << 16)) - kEvenlyBinned;
     return from_zero >= 0 ? distance : -distance;
   };
-  return {edge(bin - kScoreBins / 2), edge(bin + 1 - kScoreBins / 2)};
+  const float low = edge(bin - kScoreBins / 2);
+  return {low, fminf(edge(bin + 1 - kScoreBins / 2), low + 0.5f)};
 }
 
 /// Of one head that chooses by shares.

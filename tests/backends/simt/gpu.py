@@ -48,6 +48,7 @@ def kernel_names():
 
 @dataclass(frozen=True)
 class SimulatedGpu(Backend):
+    cuda_kernels = True
     sanitized: bool = False
     processors: int = 3
     shared_bytes: int = 163 * 1024  # As on compute capability 8.0.
