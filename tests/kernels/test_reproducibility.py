@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvstore
-from tests.support.accuracy import assert_same, relative_rms
+from tests.support.accuracy import INTEGER_RMS_ERROR, assert_same, relative_rms
 from tests.support.batch import Batch
 
 SETTINGS = pytest.mark.parametrize(
@@ -74,14 +74,14 @@ def test_the_place_of_the_blocks_changes_no_bit(backend, kv_dtype, sparse):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_where_a_prompt_is_cut_changes_no_rounding(backend, kv_dtype, own, options, dtype):
-    if "amx" in backend.name:
-        pytest.skip("long chunks go through AMX's matrix registers, which round otherwise")
+    # Only long chunks go through AMX's matrix registers, so there the accuracy promise is all that holds.
+    most = INTEGER_RMS_ERROR if "amx" in backend.name else 1e-3
     whole, chunked = (Batch(backend, [0], kv_dtype, kv_heads=1, **own) for _ in range(2))
     (k, v), q = whole.tokens(600), whole.queries(600, dtype)
     expected = whole.cache.attend(0, whole.append(0, k, v), q, **options)
     for part in torch.arange(600).split([1, 2, 250, 77, 1, 1, 3, 4, 261]):
         found = chunked.cache.attend(0, chunked.append(0, k[part], v[part]), q[part], **options)
-        assert relative_rms(found, expected[part]) < 1e-3
+        assert relative_rms(found, expected[part]) < most
 
 
 @pytest.mark.native

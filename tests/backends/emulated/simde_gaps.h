@@ -12,6 +12,8 @@
 #include <cstdint>
 #include <cstring>
 
+using __mmask16 = simde__mmask16;
+
 namespace simde_gaps {
 
 template <class Lane, class Vector>
