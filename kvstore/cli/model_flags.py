@@ -81,7 +81,8 @@ def cache_options(arguments: argparse.Namespace) -> dict[str, Any]:
     budget, mass, window = arguments.sparse_budget, arguments.prefill_mass, arguments.stream_window
     if mass is not None and window is not None:
         raise ValueError("--prefill-mass and --stream-window exclude each other")
-    if arguments.compile and arguments.offload is not None and not (arguments.offload == "cpu" and arguments.refine):
+    reads_in_place = arguments.offload == "cpu" and (arguments.refine or budget or mass)
+    if arguments.compile and arguments.offload is not None and not reads_in_place:
         raise ValueError("--compile and --offload exclude each other")
     if arguments.quantize and importlib.util.find_spec("torchao") is None:
         raise ImportError("--quantize needs torchao: pip install 'kvstore[quantize]'")

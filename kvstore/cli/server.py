@@ -16,6 +16,7 @@ import transformers
 
 from kvstore.bench.machine import available_bytes
 from kvstore.cli.loading import load_config, load_model, load_tokenizer, position_limit
+from kvstore.gpu.pinned import PinnedPool
 from kvstore.hf import PagedCache, PrefixCache, patch
 from kvstore.server.access import AccessRules
 from kvstore.server.app import ApiServer
@@ -55,19 +56,26 @@ def default_max_tokens(model: Any, options: dict[str, Any], host_bytes: int, pre
         return None  # a cap would claim all its room on the disk at once
     one_block: dict[str, Any] = {"block_size": _BLOCK_TOKENS, "exact_tokens": 0, "compile": False}
     patch(model, **options | one_block)
-    stats = PagedCache(model).prefill(model, [0]).stats()
+    cache = PagedCache(model).prefill(model, [0])
+    stats = cache.stats()
     whole = stats.used_bytes + stats.original_bytes
     # The free bytes of each memory, with a block's bytes there.
     if model.device.type == "cpu":
         memories = [(host_bytes - model.get_memory_footprint(), stats.used_bytes if on_disk else whole)]
         if on_disk:  # the cap claims its room there at once, so it takes a quarter
             memories.append((shutil.disk_usage(str(offload)).free // 3, stats.original_bytes))
-    elif offload and stats.original_bytes:
-        memories = [(torch.cuda.mem_get_info(model.device)[0], stats.used_bytes), (host_bytes, stats.original_bytes)]
     else:
-        memories = [(host_bytes if offload else torch.cuda.mem_get_info(model.device)[0], whole)]
+        if not offload:
+            on_gpu, on_host = whole, 0
+        elif stats.original_bytes:
+            on_gpu, on_host = stats.used_bytes, stats.original_bytes
+        else:  # copies of local tokens do not grow with the length
+            pools = [part.pool for part in cache.runner.store.pools.parts]
+            on_gpu = sum(pool.gpu_block_bytes for pool in pools if isinstance(pool, PinnedPool))
+            on_host = whole - on_gpu - sum(pool.copies.block_bytes for pool in pools if pool.copies)
+        memories = [(torch.cuda.mem_get_info(model.device)[0], on_gpu), (host_bytes, on_host)]
     # A quarter is left for activations, and the prefixes count for at most half.
-    blocks = min(int(max(0.75 * free - prefix_bytes, 0.25 * free)) // size for free, size in memories)
+    blocks = min(int(max(0.75 * free - prefix_bytes, 0.25 * free)) // size for free, size in memories if size)
     if blocks < 1:
         raise MemoryError("the weights leave no memory for a cache: give --max-tokens to try anyway")
     return min(blocks * _BLOCK_TOKENS, _MOST_TOKENS)

@@ -61,11 +61,9 @@ class PinnedPool(DevicePool):
         backends.vet_pinned(device)
         self.dense_layers, parts = dense_layers, range(len(geometry.head_bytes))
         layers = range(geometry.num_layers)
-        super().__init__(
-            geometry,
-            device,
-            [layer >= dense_layers and part < len(geometry.layouts) for layer in layers for part in parts],
-        )
+        pinned = [layer >= dense_layers and part < len(geometry.layouts) for layer in layers for part in parts]
+        self.gpu_block_bytes = sum(size for size, own in zip(geometry.region_bytes(), pinned, strict=True) if not own)
+        super().__init__(geometry, device, pinned)
 
     def attend(
         self, layer: int, step: Step, q: torch.Tensor, arguments: dict[str, Any]

@@ -102,6 +102,28 @@ def test_a_changed_model_is_recorded_again(recorder, change):
     assert recorder.recordings == 2 and not torch.equal(found.logits[-1], kept.logits[-1])
 
 
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scales = {"out": [1.0]}
+
+    def forward(self, x):
+        return x * self.scales["out"][0]
+
+
+def test_a_list_that_is_edited_in_place_makes_for_a_new_recording(recorder, monkeypatch):
+    monkeypatch.setattr(structure, "KNOWN", [*structure.KNOWN, __name__])
+    model, reference = build("llama"), build("llama")
+    for each in (model, reference):
+        each.model.norm = torch.nn.Sequential(each.model.norm, Scaled())
+    kept = run(kvstore.patch(model), tokens(1, 9), max_new_tokens=9)
+    for each in (model, reference):
+        each.model.norm[1].scales["out"][0] = -1.0
+    found = run(model, tokens(1, 9), max_new_tokens=9)
+    assert_same_run(found, run(reference, tokens(1, 9), max_new_tokens=9))
+    assert recorder.recordings == 2 and not torch.equal(found.logits[-1], kept.logits[-1])
+
+
 @pytest.mark.parametrize("by_streamer", [False, True])
 def test_a_hook_that_is_added_in_mid_answer_acts_at_once(recorder, by_streamer):
     def steered(model):

@@ -106,6 +106,18 @@ def _text(value: Any, summary: Callable[[Any], str]) -> str:
     return re.sub(r" at 0x\w+", "", repr(value))
 
 
+def containers(modules: list[tuple[str, Any]], configs: list[dict[str, Any]]) -> list[Any]:
+    """The lists and dicts of plain values that configs and stock modules hold, which can be edited in place."""
+    stock = (own for _, own in modules if _is_known(type(own).__module__) and not compat.is_adapter_layer(own))
+    return [
+        value
+        for table in [*map(vars, stock), *configs]
+        for name, value in table.items()
+        if type(value) in (list, dict) and not name.startswith("_")
+        if all(isinstance(leaf, _SCALARS) for leaf in compat.tree_leaves(value))
+    ]
+
+
 def describe(modules: list[tuple[str, Any]], summary: Callable[[Any], str], earlier: Description) -> Description:
     """`summary` digests a tensor. An adapter layer stands for the layer that it wraps.
 

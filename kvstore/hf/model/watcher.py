@@ -101,6 +101,7 @@ class Watcher:
         self._namespaces: list[Mapping[str, Any]] = []  # of their classes, files and configs
         self._seen: Any = None  # at the latest glance
         self._values: list[Any] = []  # of attributes, so that no other gets their ids
+        self._containers: list[Any] = []
         self._known: dict[str, tuple[Any, str]] = {}  # by name: a weight's mark and its summary
         self._adapter_layers: list[Any] = []
         self._description: structure.Description = {}
@@ -120,7 +121,8 @@ class Watcher:
         attributes = list(map(vars, modules))
         values = chain.from_iterable(map(dict.values, chain(attributes, compat.tables_of(attributes))))
         elsewhere = chain.from_iterable(own.values() for own in self._namespaces)
-        return list(map(id, chain(values, elsewhere, map(type, modules)))), list(map(_mark, weights))
+        ids = list(map(id, chain(values, elsewhere, map(type, modules))))
+        return ids, repr(self._containers), list(map(_mark, weights))
 
     def look(self, model: Any, rope_limit: int | None, whole: bool) -> None:
         """Unless `whole`, only weights that look new are read."""
@@ -158,6 +160,7 @@ class Watcher:
         self._namespaces = [*structure.namespaces({type(module) for _, module in modules}).values(), *configs.values()]
         tables = [*(vars(module) for _, module in modules), *configs.values()]
         self._values = [x for table in tables for x in table.values() if isinstance(x, (int, float, str))]
+        self._containers = structure.containers(modules, list(configs.values()))
         self._adapter_layers = [module for _, module in modules if compat.is_adapter_layer(module)]
         tensors = [(name, x) for name, own in weights.items() for x in compat.plain_tensors(own)]
         self.shapes = hash(

@@ -1,6 +1,7 @@
 """Where `offload="cpu"` with `sparse` keeps blocks on the pretended device, and what reads them. Run as a module."""
 
 import dataclasses
+import math
 import sys
 import tempfile
 import traceback
@@ -12,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvstore
+from kvstore.cli.server import default_max_tokens
 from kvstore.gpu import pinned, prompts
 from kvstore.hf.step import inputs
 from tests.backends.cuda import fused_stand_in, pretend_device
@@ -164,6 +166,19 @@ def a_gpu_reads_prompts_in_longer_passes():
     assert counts == [100, 100, 50], counts
 
 
+def the_servers_default_cache_fits_both_memories():
+    def most_tokens(gpu_bytes, host_bytes, **options):
+        with mock.patch.object(torch.cuda, "mem_get_info", return_value=(gpu_bytes, gpu_bytes)):
+            return default_max_tokens(model(), options, host_bytes, 0)
+
+    little, much, layers = 2**24, 2**40, model().config.num_hidden_layers
+    dense, with_summaries = (little / most_tokens(little, 0, **own) for own in ({}, {"sparse": SPARSE}))
+    on_host = little / most_tokens(much, little, sparse=SPARSE, offload="cpu")
+    on_gpu = little / most_tokens(little, much, sparse=SPARSE, offload="cpu")
+    assert math.isclose(on_host, dense * (layers - 1) / layers, rel_tol=0.01), (on_host, dense)
+    assert math.isclose(on_gpu + on_host, with_summaries, rel_tol=0.01), (on_gpu, on_host, with_summaries)
+
+
 CHECKS = [
     only_the_keys_and_values_of_sparse_layers_are_on_the_host,
     local_tokens_are_read_from_the_gpu,
@@ -174,6 +189,7 @@ CHECKS = [
     files_move_between_pinned_and_other_caches,
     a_prefix_cache_hits,
     a_gpu_reads_prompts_in_longer_passes,
+    the_servers_default_cache_fits_both_memories,
 ]
 
 if __name__ == "__main__":
