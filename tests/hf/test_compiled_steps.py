@@ -11,7 +11,8 @@ from kvstore.hf.step import graphs
 from tests.hf.models import DECODERS, assert_same_run, build, left_padded, patched, run, stock, tokens
 from tests.hf.test_scheduler import drain
 
-SPARSE = kvstore.Sparse(48, sink_tokens=4, local_tokens=8, dense_layers=1)
+# Inductor rounds otherwise, so no key of these runs may be within rounding of the budget's edge, as one is at 48.
+SPARSE = kvstore.Sparse(44, sink_tokens=4, local_tokens=8, dense_layers=1)
 OPTIONS = {"plain": {}, "sparse": {"sparse": SPARSE}, "streaming": {"streaming": kvstore.Streaming(12, 3)}}
 
 
