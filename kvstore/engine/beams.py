@@ -37,9 +37,9 @@ class Search:
     def after(self, logits: torch.Tensor, is_late: bool) -> "Search":
         """The search one token later, given `logits` [beams or 1, vocabulary]. This one stays as it is."""
         own, sampling, beams = copy.copy(self), self.sampling, self.options.beams
-        assert sampling.processors is not None and sampling.criteria is not None
+        assert sampling.criteria is not None
         raw = logits.log_softmax(dim=-1).expand(beams, -1)
-        totals = (sampling.processors(self.texts, raw.clone()) + self.scores[:, None]).flatten()
+        totals = (sampling.process(self.texts, raw.clone()) + self.scores[:, None]).flatten()
         count = max(2, 1 + len(sampling.stops)) * beams  # leaves `beams` running if every beam may stop
         if self.random is None:
             picks = totals.topk(count).indices

@@ -1,7 +1,7 @@
 """Chooses the next token of all requests at once, on the model's device, each by its own options and seed."""
 
 from array import array
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,8 +34,13 @@ class Sampling:
     frequency_penalty: float = 0.0
     bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None  # None unless log-probabilities are wanted
-    processors: Callable[[Tensor, Tensor], Tensor] | None = None  # from ids [rows, length] and scores to scores
+    processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = ()  # from ids [rows, length] and scores to scores
     criteria: Callable[[Tensor, None], Tensor] | None = None  # from ids to whether each row has ended
+
+    def process(self, ids: Tensor, scores: Tensor) -> Tensor:
+        for processor in self.processors:
+            scores = processor(ids, scores)
+        return scores
 
 
 class Sample:
@@ -158,7 +163,7 @@ class Sampler:
         for row, own in own_code:
             try:
                 if own.processors:
-                    scores[row] = own.processors(tensors[f"text.{row}"].clone(), scores[row : row + 1].clone())[0]
+                    scores[row] = own.process(tensors[f"text.{row}"].clone(), scores[row : row + 1].clone())[0]
             except Exception as error:
                 errors[row] = error
         tokens, ended = scores.new_zeros(2, len(scores), dtype=torch.long)

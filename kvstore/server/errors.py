@@ -22,6 +22,6 @@ class ApiError(Exception):
 def reported(error: Exception) -> ApiError:
     """Log an unexpected error without its message, which may quote a prompt."""
     if isinstance(error, ApiError):
-        return error
+        return error.with_traceback(None)  # its frames hold it and the request, in a cycle
     log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)).rstrip())
     return ApiError(f"the server failed on this request with a {type(error).__name__}", status=500)

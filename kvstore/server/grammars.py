@@ -18,7 +18,7 @@ _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \n\t]{1,40}", "coerce_
 
 
 class Guide:
-    """Holds one answer to a grammar: `mask` is its logits processor, and `is_complete` its stopping criterion."""
+    """Holds one answer to a grammar: it is the logits processor, and `is_complete` the stopping criterion."""
 
     def __init__(self, matcher: llguidance.LLMatcher, prompt_tokens: int) -> None:
         self._matcher, self._seen, self.complete = matcher.deep_copy(), prompt_tokens, False
@@ -27,7 +27,7 @@ class Guide:
         self._matcher.consume_tokens(ids[0, self._seen :].tolist())
         self._seen = ids.shape[1]
 
-    def mask(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self._catch_up(ids)
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         scores = scores.masked_fill(allowed[: scores.shape[1]].to(scores.device) == 0, -torch.inf)

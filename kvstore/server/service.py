@@ -90,7 +90,7 @@ class ServedModel:
                 reader.parse_with(self._tokenizer.get_response_parser(template, **options), hidden)
             if matcher is not None:
                 reader.guide = guide = Guide(matcher, len(ids))
-                job.options |= {"logits_processor": [guide.mask], "stopping_criteria": [guide.is_complete]}
+                job.options |= {"logits_processor": [guide], "stopping_criteria": [guide.is_complete]}
             readers.append(reader)
         return readers
 

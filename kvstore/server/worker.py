@@ -8,7 +8,7 @@ import math
 import queue
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +30,13 @@ class Job:
     ids: list[int]
     options: dict[str, Any]  # of `Scheduler.add`
     media: Any = None  # all of `generate`'s inputs, if the prompt has images
-    cancelled: bool = False
     request: int | None = None  # its number in the scheduler
-    reports: "asyncio.Queue[JobReport]" = field(init=False)
+    # None once it is cancelled: an unread report would keep it, with its images and grammar, until a full collection.
+    reports: "asyncio.Queue[JobReport] | None" = None
+
+    @property
+    def cancelled(self) -> bool:
+        return self.reports is None
 
 
 class JobReport(NamedTuple):
@@ -46,7 +50,8 @@ class JobReport(NamedTuple):
 
 def _deliver(reports: list[JobReport]) -> None:
     for report in reports:
-        report.job.reports.put_nowait(report)
+        if report.job.reports is not None:
+            report.job.reports.put_nowait(report)
 
 
 def _refusal(error: Exception) -> ApiError:
@@ -55,16 +60,23 @@ def _refusal(error: Exception) -> ApiError:
     return ApiError(str(error)) if isinstance(error, ValueError) else reported(error)
 
 
-def _penalizer(prompt_tokens: int, presence: float, frequency: float, bias: dict[int, float]) -> Callable[..., Any]:
-    """The scheduler's options that `generate` lacks, as a logits processor."""
+@dataclass
+class _Penalties:
+    """The scheduler's options that `generate` lacks, as a logits processor.
 
-    def penalize(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        counts = ids[0, prompt_tokens:].bincount(minlength=scores.shape[1])
-        scores = scores - frequency * counts - presence * (counts > 0)
-        scores[0, list(bias)] += scores.new_tensor(list(bias.values()))
+    It is no function, since `generate` inspects one for each token, which leaves a copy of `sys.modules` as garbage.
+    """
+
+    prompt_tokens: int
+    presence: float
+    frequency: float
+    bias: dict[int, float]
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        counts = ids[0, self.prompt_tokens :].bincount(minlength=scores.shape[1])
+        scores = scores - self.frequency * counts - self.presence * (counts > 0)
+        scores[0, list(self.bias)] += scores.new_tensor(list(self.bias.values()))
         return scores
-
-    return penalize
 
 
 class ModelWorker:
@@ -96,7 +108,7 @@ class ModelWorker:
     def cancel(self, jobs: list[Job]) -> None:
         """Their blocks are freed before the next step. A job that has ended may be cancelled too."""
         for job in jobs:
-            job.cancelled = True
+            job.reports = None
         self._inbox.put(jobs)
 
     def run(self, is_needed: Callable[[], bool]) -> None:
@@ -197,7 +209,7 @@ class ModelWorker:
             check()
             return ids.new_zeros(1, dtype=torch.bool)
 
-        penalize = _penalizer(len(job.ids), *map(options.pop, _PENALTIES))
+        penalize = _Penalties(len(job.ids), *map(options.pop, _PENALTIES))
         options["logits_processor"] = [penalize, *options.get("logits_processor", ())]
         options["stopping_criteria"] = [*options.get("stopping_criteria", ()), after_token]
         ids = torch.tensor([job.ids])

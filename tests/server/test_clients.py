@@ -1,10 +1,12 @@
 """Several clients at once: none waits for another, and none is harmed by another."""
 
+import gc
 import json
 import logging
 import random
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -12,8 +14,10 @@ import openai
 import psutil
 import pytest
 
+from kvstore.hf import Scheduler
 from kvstore.server.bodies import CompletionBody
 from kvstore.server.service import ServedModel
+from kvstore.server.worker import ModelWorker
 from tests.server import models
 from tests.server.running import (
     PATIENCE_SECONDS,
@@ -71,6 +75,34 @@ def test_a_client_that_leaves_frees_its_blocks_within_a_step(roomy, stream, leng
         steps.run(1)
         wait_until(lambda: roomy.metric("cache_bytes") == roomy.metric("open_choices") == 0)
         assert roomy.metric("steps_total") == before + 1
+
+
+@pytest.mark.parametrize("end", ["is answered", "meets a stop string", "is left", "is refused", "fails"])
+def test_a_request_is_freed_without_the_garbage_collector(roomy, end):
+    jobs, submit = [], ModelWorker.submit
+
+    def noted(worker, given):
+        jobs.extend(map(weakref.ref, given))
+        return submit(worker, given)
+
+    gc.disable()
+    try:
+        with mock.patch.object(ModelWorker, "submit", noted):
+            if end == "is answered":
+                roomy.chat(n=2, response_format={"type": "json_object"})
+            elif end == "meets a stop string":
+                roomy.chat(n=2, stop=roomy.stock_text()[:1])
+            elif end == "is left":
+                with roomy.chat(max_tokens=None, stream=True) as stream:
+                    next(stream)
+            else:
+                method, error = ("add", ValueError) if end == "is refused" else ("step", RuntimeError)
+                with mock.patch.object(Scheduler, method, side_effect=error), pytest.raises(openai.APIError):
+                    roomy.chat(n=2)
+        assert jobs
+        wait_until(lambda: not any(job() for job in jobs))
+    finally:
+        gc.enable()
 
 
 def test_a_client_that_reads_nothing_holds_up_no_other(own):
