@@ -151,9 +151,9 @@ def _generate(
     streamer: TimedStreamer,
     meter: _RecallMeter,
 ) -> None:
-    def start_measuring(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        meter.active = True  # the first logits end the prompt
-        return scores
+    def start_measuring(ids: torch.Tensor, _scores: Any, **_: Any) -> torch.Tensor:
+        meter.active = True  # the first token ends the prompt
+        return ids.new_zeros(1, dtype=torch.bool)
 
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
@@ -166,7 +166,7 @@ def _generate(
         num_beams=1,
         do_sample=arguments.temperature > 0,
         temperature=arguments.temperature or None,
-        logits_processor=[start_measuring],
+        stopping_criteria=[start_measuring],  # a logits processor would have its signature parsed for each token
         streamer=streamer,
     )
 

@@ -38,6 +38,7 @@ class Sampling:
     criteria: Callable[[Tensor, None], Tensor] | None = None  # from ids to whether each row has ended
 
     def process(self, ids: Tensor, scores: Tensor) -> Tensor:
+        """Calling transformers' own list would inspect each processor's signature for each token."""
         for processor in self.processors:
             scores = processor(ids, scores)
         return scores
